@@ -1,0 +1,1 @@
+"""Back ends run a graph. They know no model family and no file format."""

@@ -1,0 +1,56 @@
+"""RoPE, the KV cache and attention."""
+
+import numpy as np
+
+from litert_lm.graph import KvCache, ops
+
+# Queries go in blocks, which bounds the scores' memory and skips most of what the causal mask hides.
+_QUERY_BLOCK = 128
+
+
+def rope(op: ops.Rope, x: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    half = len(op.frequencies)
+    angles = positions.astype(np.float32)[:, None, None] * op.frequencies
+    cos, sin = np.cos(angles) * op.magnitude, np.sin(angles) * op.magnitude
+    x = np.broadcast_to(x, (len(positions), *x.shape[1:]))
+    first, second, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
+    return np.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
+
+
+class LayerCache:
+    """One slot's keys and values in one layer, as [2, heads, positions, size]. It grows as it is written."""
+
+    def __init__(self, cache: KvCache, increment: int) -> None:
+        self._window = cache.window
+        self._increment = increment
+        self.entries = np.empty((2, cache.heads, 0, cache.head_size), np.float32)
+
+    def write(self, start: int, keys: np.ndarray, values: np.ndarray) -> None:
+        end = start + len(keys)
+        if (missing := end - self.entries.shape[2]) > 0:
+            growth = missing + -missing % self._increment
+            self.entries = np.pad(self.entries, ((0, 0), (0, 0), (0, growth), (0, 0)))
+        self.entries[0, :, start:end] = keys.swapaxes(0, 1)
+        self.entries[1, :, start:end] = values.swapaxes(0, 1)
+
+    def attend(self, op: ops.Attention, start: int, queries: np.ndarray) -> np.ndarray:
+        firsts = range(0, len(queries), _QUERY_BLOCK)
+        return np.concatenate([self._attend(op, start + at, queries[at : at + _QUERY_BLOCK]) for at in firsts])
+
+    def _attend(self, op: ops.Attention, start: int, queries: np.ndarray) -> np.ndarray:
+        rows, _, size = queries.shape
+        heads = op.cache.heads
+        first = max(0, start + 1 - self._window) if self._window else 0
+        keys, values = self.entries[:, :, first : start + rows]
+        grouped = (queries * op.scale).swapaxes(0, 1).reshape(heads, -1, size)
+        scores = grouped @ keys.swapaxes(1, 2)
+        if op.soft_cap:
+            scores = op.soft_cap * np.tanh(scores / op.soft_cap)
+        if rows > 1:
+            age = np.arange(start, start + rows)[:, None] - np.arange(first, start + rows)
+            hidden = (age < 0) | (age >= (self._window or np.inf))
+            np.copyto(scores.reshape(-1, *hidden.shape), -np.inf, where=hidden)
+        scores -= scores.max(axis=-1, keepdims=True)
+        weights = np.exp(scores, out=scores)
+        mixed = (weights @ values) / weights.sum(axis=-1, keepdims=True)
+        return mixed.reshape(-1, rows, size).swapaxes(0, 1)

@@ -1,0 +1,1 @@
+"""Turns requests for tokens into steps of an executor."""
