@@ -39,7 +39,7 @@ class CpuExecutor(Executor):
         self._plans: dict[tuple[Graph, bool, bool], list[tuple[Value, list[Value]]]] = {}
         self._slots: list[_Slot] = []
         self._spans: Sequence[Span] = ()
-        self._logits = np.empty(0)
+        self._logits: np.ndarray = np.empty(0)
         self.resize_slots(1)
         self._plan(graph, True, False)
 

@@ -11,7 +11,7 @@ class Matrix:
     """A weight made ready for BLAS."""
 
     def __init__(self, weight: Weight, options: ExecutorOptions) -> None:
-        self._floats = np.require(weight.to_float32(), requirements="CA")
+        self._floats = np.require(weight.to_float32(), requirements=["C", "A"])
         if options.release_file_pages and not np.may_share_memory(self._floats, weight.data):
             release_pages(weight.data)
 
