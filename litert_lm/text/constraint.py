@@ -1,0 +1,14 @@
+"""Limits on which token may come next."""
+
+from typing import Protocol
+
+import numpy as np
+
+
+class Constraint(Protocol):
+    """The state of one generated sequence. Calls alternate: `mask`, then `consume` with the token picked under it."""
+
+    def mask(self) -> np.ndarray | None:
+        """uint32 [ceil(vocabulary / 32)], where a set bit allows a token; None allows all. Never changed afterwards."""
+
+    def consume(self, token: int) -> None: ...
