@@ -48,10 +48,11 @@ def embed(table: Weight, ids: Value) -> Value:
     return Value(ops.Embed(table), (ids,), (*ids.shape, table.columns))
 
 
-def linear(x: Value, weight: Weight, bias: np.ndarray | None = None) -> Value:
+def linear(x: Value, weight: Weight, bias: np.ndarray | None = None, name: str = "") -> Value:
     _require(x.shape[-1:] == (weight.columns,), "linear", x.shape, (weight.rows, weight.columns))
     _require(bias is None or bias.shape == (weight.rows,), "a bias", np.shape(bias), weight.rows)  # type: ignore[arg-type]
-    return Value(ops.Linear(weight, None if bias is None else _floats(bias)), (x,), (*x.shape[:-1], weight.rows))
+    op = ops.Linear(weight, None if bias is None else _floats(bias), name)
+    return Value(op, (x,), (*x.shape[:-1], weight.rows))
 
 
 def rms_norm(x: Value, gain: np.ndarray | None, epsilon: float) -> Value:

@@ -92,6 +92,7 @@ class Linear(Op):
 
     weight: Weight
     bias: np.ndarray | None
+    name: str = ""  # the module's path in a checkpoint, by which a LoRA adapter finds it
 
 
 @dataclass(frozen=True, eq=False)
