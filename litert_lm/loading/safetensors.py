@@ -1,0 +1,51 @@
+"""safetensors files as views of a read-only mapping. The `safetensors` package would copy each tensor."""
+
+import math
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+
+from litert_lm.errors import ModelFormatError, UnsupportedModelError
+from litert_lm.loading import files
+
+_DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+# Checkpoints keep counters and masks beside their weights. These are mapped, and refused only if a model uses them.
+_OTHER_DTYPES = {"F64": np.float64, "I64": np.int64, "I32": np.int32, "I8": np.int8, "U8": np.uint8, "BOOL": np.bool_}
+
+
+def read_folder(folder: Path) -> dict[str, np.ndarray]:
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if single.exists():
+        return read_file(single)
+    with files.interpreting(index):
+        shards = sorted(set(files.read_json(index)["weight_map"].values()))
+        for shard in shards:
+            if set(shard) & set("/\\:\0"):
+                raise ModelFormatError(f"{index} names the shard {shard!r}, which is outside its folder.")
+    return {name: tensor for shard in shards for name, tensor in read_file(folder / shard).items()}
+
+
+def read_file(path: Path) -> dict[str, np.ndarray]:
+    data = files.map_file(path)
+    start = 8 + int.from_bytes(data[:8].tobytes(), "little")
+    if start > files.MAX_METADATA_BYTES:
+        raise files.damaged(path, "it has no safetensors header")
+    if start > len(data):
+        raise files.cut_short(path)
+    header = files.parse_json(data[8:start].tobytes(), path)
+    header.pop("__metadata__", None)
+    tensors: dict[str, np.ndarray] = {}
+    with files.interpreting(path):
+        for name, entry in header.items():
+            if (dtype := (_DTYPES | _OTHER_DTYPES).get(entry["dtype"])) is None:
+                raise UnsupportedModelError(
+                    f"{path} stores {name} as {entry['dtype']}; use a checkpoint in one of {', '.join(_DTYPES)}."
+                )
+            begin, end = entry["data_offsets"]
+            if begin < 0 or end - begin != math.prod(map(int, entry["shape"])) * np.dtype(dtype).itemsize:
+                raise files.damaged(path, f"the size of {name} does not match its shape")
+            if start + end > len(data):
+                raise files.cut_short(path)
+            tensors[name] = data[start + begin : start + end].view(dtype).reshape(entry["shape"])
+    return tensors
