@@ -12,7 +12,6 @@ from litert_lm.settings.decoding import (
     SpeculativeDecodingConfig,
     SuppressTokensConfig,
     ThinkingConfig,
-    with_speculation_flag,
 )
 from litert_lm.settings.engine import (
     AdvancedSettings,
@@ -71,5 +70,4 @@ __all__ = [
     "SuppressTokensConfig",
     "ThinkingConfig",
     "set_min_log_severity",
-    "with_speculation_flag",
 ]

@@ -135,7 +135,7 @@ class LlmExecutorSettings:
     cache_dir: str | os.PathLike[str] | None = None
     quantization: str | None = None
     use_ringbuffers_local_attention: bool = True
-    max_cache_slots: int = 32
+    max_cache_slots: int | None = None
     backend_config: GpuConfig | GpuArtisanConfig | CpuConfig | None = None
     advanced_settings: AdvancedSettings = field(default_factory=AdvancedSettings)
     runtime_config: RuntimeConfig = field(default_factory=RuntimeConfig)

@@ -1,0 +1,320 @@
+"""A loaded model."""
+
+import copy
+import os
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Self, Unpack, overload
+
+from litert_lm.backends.executor import DeviceInfo
+from litert_lm.errors import InvalidArgumentError, UnsupportedError
+from litert_lm.runtime import Context, Runtime, TextStream
+from litert_lm.runtime.stream import interleave
+from litert_lm.session import ReplyOptions, Session, decode_options
+from litert_lm.settings import (
+    ActivationDataType,
+    AdvancedSettings,
+    Backend,
+    BenchmarkParams,
+    EngineSettings,
+    FinishReason,
+    LlmExecutorSettings,
+    LoraConfig,
+    LoraRankConfig,
+    ModelAssets,
+    SamplerConfig,
+    SessionConfig,
+    SpeculativeDecodingConfig,
+)
+from litert_lm.settings.checks import check_type
+from litert_lm.settings.decoding import with_speculation_flag
+from litert_lm.text.stops import spec_ids
+from litert_lm.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from litert_lm.conversation import Conversation
+
+
+class Completion(str):
+    """The text of a reply, with how it came about."""
+
+    finish_reason: FinishReason | None
+    prompt_token_count: int
+    token_ids: list[int]
+    token_scores: list[float]  # log-probabilities
+
+    @classmethod
+    def of(cls, stream: TextStream) -> Self:
+        text = cls(stream.text)
+        text.finish_reason, text.prompt_token_count = stream.finish_reason, stream.request.start
+        text.token_ids, text.token_scores = stream.tokens, stream.log_probabilities
+        return text
+
+
+class Engine:
+    """Loads a model from `EngineSettings`, or from a path or hub id and keywords. Any thread may use it."""
+
+    def __init__(
+        self,
+        model_path: str | os.PathLike[str] | EngineSettings,
+        backend: Backend | type[Backend] | None = None,
+        max_num_tokens: int | None = None,
+        max_num_images: int | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        vision_backend: Backend | type[Backend] | None = None,
+        audio_backend: Backend | type[Backend] | None = None,
+        lora_rank_config: LoraRankConfig | None = None,
+        activation_data_type: ActivationDataType | None = None,
+        enable_benchmark: bool = False,
+        use_ringbuffers_local_attention: bool | None = None,
+        enable_ynnpack: bool | None = None,
+        max_vision_tokens_per_image: int | None = None,
+        selected_signatures: Sequence[str] | None = None,
+        enable_debugger: bool | None = None,
+        *,
+        enable_speculative_decoding: bool | None = None,
+        speculative_decoding_config: SpeculativeDecodingConfig | None = None,
+        quantization: str | None = None,
+        max_cache_slots: int | None = None,
+        input_prompt_as_hint: str = "",
+    ) -> None:
+        _refuse("Images are not supported", vision_backend=vision_backend)
+        _refuse("Images are not supported", max_vision_tokens_per_image=max_vision_tokens_per_image)
+        _refuse("Audio is not supported", audio_backend=audio_backend)
+        _refuse("YNNPACK is part of Google's CPU runtime", enable_ynnpack=enable_ynnpack)
+        _refuse("This library has no debugger", enable_debugger=enable_debugger)
+        check_type("lora_rank_config", lora_rank_config, LoraRankConfig)
+        if isinstance(backend, type):
+            warnings.warn(f"Pass an instance, Backend.{backend.__name__}(), not the class.", DeprecationWarning, 2)
+            backend = backend()
+        assets = ModelAssets("" if isinstance(model_path, EngineSettings) else model_path)
+        main = LlmExecutorSettings(
+            assets,
+            backend,
+            max_num_tokens=max_num_tokens,
+            max_num_images=max_num_images,
+            lora_rank=(lora_rank_config and lora_rank_config.lora_rank) or 0,
+            activation_data_type=activation_data_type,
+            cache_dir=cache_dir,
+            quantization=quantization,
+            use_ringbuffers_local_attention=use_ringbuffers_local_attention is not False,
+            max_cache_slots=max_cache_slots,
+            advanced_settings=AdvancedSettings(prefill_batch_sizes=_prefill_sizes(selected_signatures)),
+            speculative_decoding_config=with_speculation_flag(speculative_decoding_config, enable_speculative_decoding),
+        )
+        settings = EngineSettings(main, BenchmarkParams() if enable_benchmark else None)
+        if isinstance(model_path, EngineSettings):
+            if settings != EngineSettings.create_default(assets):
+                raise InvalidArgumentError("Give an Engine either EngineSettings or keywords, not both.")
+            settings = model_path
+        self._runtime = Runtime(settings, input_prompt_as_hint)
+
+        # The attributes of Google's Engine, with the values that were chosen for those left unset.
+        main = self._runtime.settings.main_executor_settings
+        self.model_path = main.model_assets.path
+        self.backend = main.backend
+        self.max_num_tokens = self._runtime.capacity
+        self.max_num_images = main.max_num_images
+        self.cache_dir = main.cache_dir
+        self.activation_data_type = main.activation_data_type
+        self.use_ringbuffers_local_attention = main.use_ringbuffers_local_attention
+        self.speculative_decoding_config = main.speculative_decoding_config
+        self.enable_speculative_decoding = enable_speculative_decoding
+        self.lora_rank_config = lora_rank_config
+        self.selected_signatures = selected_signatures
+        self.enable_ynnpack, self.enable_debugger = enable_ynnpack, enable_debugger
+        self.vision_backend = self.audio_backend = self.max_vision_tokens_per_image = None
+        self.vision_executor_properties = self.audio_executor_properties = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise InvalidArgumentError("An Engine cannot be pickled. Send engine.settings, and create one in each process.")
+
+    @property
+    def settings(self) -> EngineSettings:
+        """A copy, completed from the model and the device."""
+        return copy.deepcopy(self._runtime.settings)
+
+    @property
+    def device_info(self) -> DeviceInfo:
+        return self._runtime.scheduler.executor.device_info
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._runtime.tokenizer
+
+    @property
+    def bos_token_id(self) -> int | None:
+        return next(iter(self._runtime.start_ids), None)
+
+    @property
+    def eos_token_ids(self) -> list[list[int]]:
+        return [spec_ids(spec, self.tokenizer) for spec in self._runtime.model.text.stop_tokens]
+
+    def tokenize(self, text: str) -> list[int]:
+        """Adds no start token."""
+        self._runtime.check_open()
+        return self.tokenizer.encode(text)
+
+    def detokenize(self, token_ids: Sequence[int]) -> str:
+        """Keeps special tokens."""
+        self._runtime.check_open()
+        return self.tokenizer.decode(token_ids)
+
+    def create_session(
+        self,
+        config: SessionConfig | None = None,
+        *,
+        apply_prompt_template: bool = True,
+        sampler_config: SamplerConfig | None = None,
+        max_output_tokens: int | None = None,
+        lora_config: LoraConfig | None = None,
+        enable_speculative_decoding: bool | None = None,
+        speculative_decoding_config: SpeculativeDecodingConfig | None = None,
+        num_output_candidates: int | None = None,
+        stop_token_ids: Sequence[Sequence[int]] | None = None,
+    ) -> Session:
+        check_type("config", config, SessionConfig)
+        from_keywords = SessionConfig(
+            sampler_config,
+            max_output_tokens,
+            apply_prompt_template,
+            lora_config,
+            with_speculation_flag(speculative_decoding_config, enable_speculative_decoding),
+            num_output_candidates,
+            stop_token_ids,
+        )
+        if config and from_keywords != SessionConfig():
+            raise InvalidArgumentError("Give create_session either a SessionConfig or keywords, not both.")
+        return Session(self._runtime.open(config or from_keywords))
+
+    def create_conversation(
+        self,
+        *,
+        enable_speculative_decoding: bool | None = None,
+        speculative_decoding_config: SpeculativeDecodingConfig | None = None,
+        **keywords: Any,
+    ) -> "Conversation":
+        """Takes the keywords of `Conversation`."""
+        from litert_lm.conversation import Conversation
+
+        speculation = with_speculation_flag(speculative_decoding_config, enable_speculative_decoding)
+        return Conversation(self._runtime, speculative_decoding_config=speculation, **keywords)
+
+    @overload
+    def generate(  # type: ignore[overload-overlap]
+        self, prompt: str, config: SessionConfig | SamplerConfig | None = None, **options: Unpack[ReplyOptions]
+    ) -> Completion: ...
+
+    @overload
+    def generate(
+        self,
+        prompt: Sequence[str],
+        config: SessionConfig | SamplerConfig | None = None,
+        **options: Unpack[ReplyOptions],
+    ) -> list[Completion]: ...
+
+    def generate(
+        self,
+        prompt: str | Sequence[str],
+        config: SessionConfig | SamplerConfig | None = None,
+        **options: Unpack[ReplyOptions],
+    ) -> Completion | list[Completion]:
+        """Answers a user's message, or each of several as a batch, through the model's chat template."""
+        template = self._open(config)
+        prompts = [self._encode(template, text) for text in ([prompt] if isinstance(prompt, str) else prompt)]
+        places: dict[TextStream, tuple[int, Context]] = {}
+        completions: dict[int, Completion] = {}
+
+        def streams() -> Iterator[TextStream]:
+            for index, tokens in enumerate(prompts):
+                context = template.clone()
+                stream = _reply(context, tokens, options)
+                places[stream] = index, context
+                yield stream
+
+        try:
+            for deltas in interleave(self._runtime.scheduler, streams(), self._runtime.options.max_slots):
+                for stream, _ in deltas:
+                    if stream.finish_reason:
+                        index, context = places.pop(stream)
+                        completions[index] = Completion.of(stream)
+                        context.abandon()
+        finally:
+            for _, context in places.values():
+                context.abandon()
+            template.close()
+        return completions[0] if isinstance(prompt, str) else [completions[index] for index in range(len(prompts))]
+
+    def generate_async(
+        self, prompt: str, config: SessionConfig | SamplerConfig | None = None, **options: Unpack[ReplyOptions]
+    ) -> Iterator[str]:
+        """The same answer, in pieces as they are read. Dropping the iterator ends it."""
+        context = self._open(config)
+        stream = _reply(context, self._encode(context, prompt), options)
+
+        def deltas() -> Iterator[str]:
+            try:
+                yield from stream
+            finally:
+                context.close()
+
+        return deltas()
+
+    def wait_until_done(self, timeout: float | None = None) -> None:
+        """Waits for every call in progress and for the device. Raises TimeoutError after `timeout` seconds."""
+        self._runtime.wait_until_done(timeout)
+
+    def close(self) -> None:
+        """Frees the model. Its sessions and their streams then raise ClosedError."""
+        self._runtime.close()
+
+    def _open(self, config: SessionConfig | SamplerConfig | None) -> Context:
+        check_type("config", config, SessionConfig, SamplerConfig)
+        config = config if isinstance(config, SessionConfig) else SessionConfig(config)
+        if (config.num_output_candidates or self._runtime.options.candidates) > 1:
+            raise InvalidArgumentError("generate gives one reply a prompt. For several candidates, use a session.")
+        return self._runtime.open(config)
+
+    def _encode(self, context: Context, prompt: str) -> list[int]:
+        if not isinstance(prompt, str):
+            raise InvalidArgumentError(f"A prompt must be text, not {prompt!r:.80}.")
+        if context.config.apply_prompt_template:
+            tokens = self._runtime.chat_format.encode_prompt(prompt)
+        else:
+            start, tokens = self._runtime.start_ids, self.tokenizer.encode(prompt)
+            tokens = tokens if tokens[: len(start)] == start else start + tokens
+        context.check_fits(len(tokens))
+        return tokens
+
+
+def _reply(context: Context, prompt: list[int], options: ReplyOptions) -> TextStream:
+    config = context.config
+    ends_turn = config.apply_prompt_template and config.stop_token_ids is None
+    stop_tokens = context.runtime.chat_format.stop_tokens if ends_turn else ()
+    return context.generate(prompt, replace(decode_options(context, options), stop_tokens=stop_tokens))
+
+
+def _refuse(reason: str, **keyword: object) -> None:
+    for name, value in keyword.items():
+        if value:
+            raise UnsupportedError(f"{reason}, so leave {name} unset.")
+
+
+def _prefill_sizes(signatures: Sequence[str] | None) -> frozenset[int]:
+    """One graph serves every signature, so a selection only says which row counts to compile for."""
+    if signatures is None:
+        return frozenset()
+    if isinstance(signatures, str):
+        raise TypeError("selected_signatures must be a sequence of names, not one str.")
+    matches = [re.fullmatch(r"prefill(?:_(\d+))?", name) for name in set(signatures) - {"decode", "verify"}]
+    if "decode" not in signatures or not matches or not all(matches):
+        raise InvalidArgumentError(f'selected_signatures must be like ["prefill_128", "decode"], not {signatures!r}.')
+    return frozenset(int(match[1]) for match in matches if match and match[1])

@@ -1,0 +1,241 @@
+"""The low-level way to run a model: prefill, decode and score."""
+
+import copy
+import numbers
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Self, TypeAlias, TypedDict, Unpack
+
+import numpy as np
+
+from litert_lm.errors import InvalidArgumentError
+from litert_lm.runtime import BenchmarkInfo, Context, DecodeOptions, TextStream
+from litert_lm.runtime.request import Embedded
+from litert_lm.runtime.speculation import SpeculationStats
+from litert_lm.runtime.stream import interleave
+from litert_lm.settings import (
+    FinishReason,
+    NoRepeatNgramConfig,
+    RepetitionPenaltyConfig,
+    ResponseFormat,
+    SuppressTokensConfig,
+)
+from litert_lm.settings.checks import check_type
+
+# Text, a token id, several ids, or [positions, width] embeddings.
+Input: TypeAlias = str | int | Sequence[int] | np.ndarray
+
+
+class ReplyOptions(TypedDict, total=False):
+    """The keywords of every call that generates."""
+
+    max_output_tokens: int | None
+    stop_strings: Sequence[str]
+    repetition_penalty_config: RepetitionPenaltyConfig | None
+    no_repeat_ngram_config: NoRepeatNgramConfig | None
+    suppress_tokens_config: SuppressTokensConfig | None
+    response_format: ResponseFormat | None
+
+
+def decode_options(context: Context, options: ReplyOptions) -> DecodeOptions:
+    """For one sequence: a constraint has state, so it cannot be shared."""
+    if unknown := options.keys() - ReplyOptions.__optional_keys__:
+        raise TypeError(f"Unexpected keyword {min(unknown)!r}; use {', '.join(ReplyOptions.__annotations__)}.")
+    rest = options.copy()
+    response_format = rest.pop("response_format", None)
+    check_type("response_format", response_format, ResponseFormat)
+    constrained = response_format and response_format.type != ResponseFormat.Type.NONE
+    constraint = context.runtime.grammars.constraint(response_format) if response_format and constrained else None
+    return DecodeOptions(constraint=constraint, **rest)  # type: ignore[misc]
+
+
+@dataclass(slots=True)
+class Responses:
+    """Each list has an entry for each candidate or scored target. A chunk of a stream has only `texts`."""
+
+    texts: list[str] = field(default_factory=list)
+    scores: list[float] = field(default_factory=list)  # the sums of `token_scores`
+    token_lengths: list[int] = field(default_factory=list)
+    token_scores: list[list[float]] = field(default_factory=list)  # log-probabilities
+    token_ids: list[list[int]] = field(default_factory=list)
+    finish_reasons: list[FinishReason] = field(default_factory=list)
+    logits: list[np.ndarray] = field(default_factory=list, compare=False)  # with enable_decode_logits
+
+
+class Session:
+    """A sequence of tokens. Make one with `Engine.create_session`, and use it from one thread at a time."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._affixes = context.runtime.model.text.role_affixes if context.config.apply_prompt_template else {}
+        self._in_user_turn = False
+        self._checkpoints: dict[Hashable, tuple[list[int], bool]] = {}
+        self.finish_reason: FinishReason | None = None  # of the last reply's first candidate
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def token_ids(self) -> list[int]:
+        """The start token, the prompts and the replies with their stop tokens. An embedding shows as -1."""
+        self._context.check_open()
+        return [max(token, -1) for token in self._context.tokens]
+
+    @property
+    def token_count(self) -> int:
+        self._context.check_open()
+        return len(self._context.tokens)
+
+    @property
+    def speculation_stats(self) -> SpeculationStats:
+        return copy.copy(self._context.speculation_stats)
+
+    def run_prefill(self, contents: str | Sequence[Input] | np.ndarray) -> None:
+        """Appends each item, tokenised alone. It may return before the device has done the work."""
+        context, start_ids = self._context, self._context.runtime.start_ids
+        context.check_open()
+        items = [contents] if isinstance(contents, str | bytes | np.ndarray) else contents
+        with context.tokenizing():
+            tokens = [token for item in items for token in self._ids(item)]
+            if not context.tokens and tokens[: len(start_ids)] == start_ids:
+                del tokens[: len(start_ids)]
+            if "user" in self._affixes and not self._in_user_turn:
+                tokens[:0] = self._ids(("\n" if context.tokens else "") + self._affixes["user"][0])
+            if not context.tokens:
+                tokens[:0] = start_ids
+        if count := context.benchmark_params.num_prefill_tokens:
+            tokens = (tokens + [0] * count)[:count]
+        context.prefill(context.tokens + tokens)
+        self._in_user_turn = True
+
+    def run_decode(self, **options: Unpack[ReplyOptions]) -> Responses:
+        """Generates a reply. With several candidates, the session goes on from the first."""
+        streams = self._start(options)
+        for _ in self._chunks(streams):
+            pass
+        return Responses(
+            texts=[stream.text for stream in streams],
+            scores=[sum(stream.log_probabilities, 0.0) for stream in streams],
+            token_lengths=[len(stream.tokens) for stream in streams],
+            token_scores=[stream.log_probabilities for stream in streams],
+            token_ids=[stream.tokens for stream in streams],
+            finish_reasons=[stream.finish_reason for stream in streams if stream.finish_reason],
+            logits=[stream.logits for stream in streams if stream.request.logits is not None],
+        )
+
+    def run_decode_async(self, **options: Unpack[ReplyOptions]) -> Iterator[Responses]:
+        """The same reply, in chunks as they are read. Dropping the iterator ends the reply there."""
+        return self._chunks(self._start(options))
+
+    def run_text_scoring(
+        self, target_text: Sequence[str | Sequence[int]], store_token_lengths: bool = False
+    ) -> Responses:
+        """The log-probability of each target as what comes next. The session is unchanged."""
+        context = self._context
+        context.check_open()
+        targets = [target_text] if isinstance(target_text, str) else list(target_text)
+        ids = [self._ids(target) for target in targets]
+        if any(token < 0 for target in ids for token in target):
+            raise InvalidArgumentError("An embedding has no probability; score text or token ids.")
+        token_scores = context.score(context.tokens or context.runtime.start_ids, ids)
+        decode = context.runtime.tokenizer.decode
+        return Responses(
+            texts=[text if isinstance(text, str) else decode(each) for text, each in zip(targets, ids, strict=True)],
+            scores=[sum(scores, 0.0) for scores in token_scores],
+            token_lengths=list(map(len, ids)) if store_token_lengths else [],
+            token_scores=token_scores,
+            token_ids=ids,
+        )
+
+    def clone(self) -> Self:
+        """An independent session with the same tokens, settings and checkpoints."""
+        clone = copy.copy(self)
+        clone._context, clone._checkpoints = self._context.clone(), dict(self._checkpoints)
+        return clone
+
+    def save_checkpoint(self, label: Hashable) -> None:
+        self._context.check_open()
+        self._checkpoints[label] = list(self._context.tokens), self._in_user_turn
+
+    def rewind_to_checkpoint(self, label: Hashable) -> None:
+        """A checkpoint stays valid whatever the session has done since."""
+        if label not in self._checkpoints:
+            raise InvalidArgumentError(f"There is no checkpoint {label!r}; there are {list(self._checkpoints)}.")
+        self._restore(*self._checkpoints[label])
+
+    def rewind_to_step(self, token_count: int) -> None:
+        """Keeps the first `token_count` tokens."""
+        if not 0 <= token_count <= self.token_count:
+            raise InvalidArgumentError(f"Cannot rewind to {token_count} tokens: the session has {self.token_count}.")
+        self._restore(self._context.tokens[:token_count], False)
+
+    def cancel_process(self) -> None:
+        """Ends the call in progress, from any thread. The session keeps the tokens that were read."""
+        self._context.cancel()
+
+    def wait_until_done(self, timeout: float | None = None) -> None:
+        self._context.wait_until_done(timeout)
+
+    def get_benchmark_info(self) -> BenchmarkInfo:
+        return self._context.get_benchmark_info()
+
+    def get_debug_artifacts(self) -> None:
+        self._context.get_debug_artifacts()
+
+    def close(self) -> None:
+        self._context.close()
+
+    def _restore(self, tokens: list[int], in_user_turn: bool) -> None:
+        self._context.check_open()
+        self._context.cancel()
+        self._context.tokens, self._in_user_turn = list(tokens), in_user_turn
+
+    def _start(self, options: ReplyOptions) -> list[TextStream]:
+        context = self._context
+        context.check_open()
+        if not context.tokens:
+            raise InvalidArgumentError("The session is empty. Call run_prefill first.")
+        prompt = context.tokens
+        if self._in_user_turn and "user" in self._affixes and not context.benchmark_params.num_prefill_tokens:
+            prompt = prompt + self._ids(self._affixes["user"][1] + self._affixes.get("assistant", ("", ""))[0])
+        count = context.config.num_output_candidates or context.runtime.options.candidates
+        streams = context.generate_candidates(prompt, [decode_options(context, options) for _ in range(count)])
+        self._in_user_turn, self.finish_reason = False, None
+        return streams
+
+    def _chunks(self, streams: list[TextStream]) -> Iterator[Responses]:
+        try:
+            if len(streams) == 1:
+                for _, delta in streams[0].pieces():
+                    if delta:
+                        yield Responses([delta])
+                return
+            for deltas in map(dict, interleave(self._context.runtime.scheduler, streams, len(streams))):
+                if any(deltas.values()):
+                    yield Responses([deltas.get(stream, "") for stream in streams])
+        finally:
+            self.finish_reason = streams[0].finish_reason or FinishReason.CANCELLED
+
+    def _ids(self, item: Input) -> list[int]:
+        runtime = self._context.runtime
+        if isinstance(item, str):
+            return runtime.tokenizer.encode(item)
+        array = np.asarray(item if isinstance(item, numbers.Integral | list | tuple | range | np.ndarray) else None)
+        if array.ndim == 2 and array.dtype.kind == "f":
+            return self._embedded(array)
+        if array.ndim > 1 or (array.size and array.dtype.kind not in "iu"):
+            raise InvalidArgumentError(f"A session takes text, token ids or embeddings, not {item!r:.80}.")
+        ids: list[int] = array.reshape(-1).tolist()
+        runtime.check_ids(ids)
+        return ids
+
+    def _embedded(self, rows: np.ndarray) -> list[int]:
+        runtime = self._context.runtime
+        if not runtime.options.takes_embeddings or not runtime.graph.embeddings:
+            raise InvalidArgumentError("To prefill embeddings, set GpuArtisanConfig.enable_external_embeddings.")
+        if rows.shape[1] != runtime.graph.embeddings.size:
+            raise InvalidArgumentError(f"Embeddings must be {runtime.graph.embeddings.size} wide, not {rows.shape[1]}.")
+        return [Embedded.of(row) for row in rows.astype(np.float32)]
