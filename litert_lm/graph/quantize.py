@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +16,7 @@ from litert_lm.graph.weight import Weight, release_pages
 GROUP_SIZE = 32
 # Small enough to stay in a core's cache, and large enough that threads seldom wait for the interpreter's lock.
 _BLOCK_ELEMENTS = 2**18
+_BLOCKS_PER_RELEASE = 64
 _MAX_THREADS = 16
 # Each int4 group tries mapping its largest value to each of these codes. Past -8, that value is clipped.
 _INT4_PEAKS = (-7.0, -7.6, -8.2, -8.8)
@@ -59,11 +59,14 @@ def convert_rows(sources: Sequence[RowSource], label: str) -> list[Weight]:
     tasks = []
     for source, result in zip(sources, results, strict=True):
         step = max(1, _BLOCK_ELEMENTS // result.columns)
-        tasks += [partial(_fill, source, result, slice(at, at + step)) for at in range(0, result.rows, step)]
+        tasks += [(source, result, slice(at, at + step)) for at in range(0, result.rows, step)]
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS))
     try:
-        for future in _with_progress([pool.submit(task) for task in tasks], label):
-            future.result()
+        futures = [pool.submit(_fill, *task) for task in tasks]
+        for index, (source, result, rows) in enumerate(_with_progress(tasks, label)):
+            futures[index].result()
+            if rows.stop >= result.rows or index % _BLOCKS_PER_RELEASE == 0:
+                release_pages(source.data[: rows.stop])
     finally:
         pool.shutdown(cancel_futures=True)
     return results
@@ -90,7 +93,6 @@ def _allocate(sample: Weight, rows: int) -> Weight:
 def _fill(source: RowSource, result: Weight, rows: slice) -> None:
     for name, plane in _planes(source.convert(source.data[rows])).items():
         getattr(result, name)[rows] = plane
-    release_pages(source.data[rows])
 
 
 def _check_finite(scales: np.ndarray) -> np.ndarray:

@@ -102,6 +102,10 @@ def read_json(path: Path) -> dict[str, Any]:
     return parse_json(read_text(path), path)
 
 
+def read_optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
 def parse_json(text: str | bytes, path: Path) -> dict[str, Any]:
     try:
         parsed = json.loads(text)

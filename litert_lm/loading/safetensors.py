@@ -11,7 +11,7 @@ from litert_lm.loading import files
 
 _DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 # Checkpoints keep counters and masks beside their weights. These are mapped, and refused only if a model uses them.
-_OTHER_DTYPES = {"F64": np.float64, "I64": np.int64, "I32": np.int32, "I8": np.int8, "U8": np.uint8, "BOOL": np.bool_}
+_OTHER_DTYPES = {"I64": np.int64, "I32": np.int32, "I8": np.int8, "U8": np.uint8, "BOOL": np.bool_}
 
 
 def read_folder(folder: Path) -> dict[str, np.ndarray]:

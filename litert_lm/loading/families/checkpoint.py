@@ -26,7 +26,7 @@ class Checkpoint:
         if name not in self.tensors:
             raise ModelFormatError(f"{self._path} calls for the tensor {name}, which the model's weights lack.")
         tensor = self.tensors[name]
-        if isinstance(tensor, np.ndarray) and tensor.dtype.name not in ("float32", "float16", "bfloat16"):
+        if isinstance(tensor, np.ndarray) and "float" not in tensor.dtype.name:
             raise UnsupportedModelError(f"{name} is stored as {tensor.dtype}; use a checkpoint in F32, F16 or BF16.")
         self.unused.discard(name)
         return tensor

@@ -53,8 +53,12 @@ def _delta_network(config: Config, module: Module, x: Value, writes: list[Value]
     def direction(x: Value, length: float) -> Value:
         """Each head scaled to this length, as a row for each value head that shares it."""
         gain = np.full(key_size, length * key_size**-0.5)
-        x = b.rms_norm(b.reshape(x, (key_heads, 1, key_size)), gain, _L2_EPSILON / key_size)
-        return b.reshape(b.broadcast(x, (key_heads, heads // key_heads, key_size)), (heads, 1, key_size))
+        x = b.rms_norm(b.reshape(x, (key_heads, key_size)), gain, _L2_EPSILON / key_size)
+        if config.get("linear_value_heads_take_turns"):  # GGUF's order: neighbours belong to different key heads
+            x = b.broadcast(x, (heads // key_heads, key_heads, key_size))
+        else:
+            x = b.broadcast(b.reshape(x, (key_heads, 1, key_size)), (key_heads, heads // key_heads, key_size))
+        return b.reshape(x, (heads, 1, key_size))
 
     q, k, v = direction(q, key_size**-0.5), direction(k, 1), b.reshape(v, (heads, 1, size))
     rate = b.mul(b.unary("softplus", b.add(rate, module.array("dt_bias"))), -np.exp(module.array("A_log")))
