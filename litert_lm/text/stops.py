@@ -41,6 +41,10 @@ class Holdback:
         held, self._held = self._held, ""
         return held
 
+    def release(self) -> str:
+        """All that was pushed and not returned, for a caller that has lost interest in the strings."""
+        return (self.found or "") + self.rest + self.flush()
+
 
 @dataclass(frozen=True)
 class Stops:

@@ -10,7 +10,7 @@ from litert_lm.errors import InvalidArgumentError, ModelFormatError
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 # Files do not always flag their control tokens. This tells <start_of_turn> and <|user|> from Gemma's <table>.
-_CONTROL_SHAPE = re.compile(r"(?=.*[_|｜])(?=.*[A-Za-z\"])[<\[].+[>\]]")
+_CONTROL_SHAPE = re.compile(r"(?=.*[_|｜])(?=.*[A-Za-z\"])[<\[].+[>\]]|</?think>|<escape>")
 
 
 class Tokenizer(abc.ABC):
@@ -36,9 +36,9 @@ class Tokenizer(abc.ABC):
         return self._continue(text) if continuation else self._encode(text)
 
     def decode(self, ids: Sequence[int]) -> str:
-        """Keeps special tokens. A character that the last token leaves unfinished is left out."""
+        """Keeps special tokens."""
         self.check_ids(ids)
-        text = codecs.utf_8_decode(b"".join(map(self.token_bytes, ids)), "replace", False)[0]
+        text = b"".join(map(self.token_bytes, ids)).decode(errors="replace")
         return text.removeprefix(" ") if self._adds_space else text
 
     def check_ids(self, ids: Iterable[int]) -> None:
@@ -67,12 +67,17 @@ class Tokenizer(abc.ABC):
 
 
 class Detokenizer:
-    """Turns generated tokens into text one at a time, holding back a character until its last byte arrives."""
+    """Turns generated tokens into text one at a time, giving a character only when its last byte arrives."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._whole_texts = tokenizer._whole_texts
         self._held = b""
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the tokens so far end between two characters."""
+        return not self._held
 
     def push(self, token: int) -> str:
         if not self._held and (text := self._whole_texts.get(token)) is not None:

@@ -1,0 +1,84 @@
+"""What has been said in a conversation: as messages, as a template's entries and as tokens."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from litert_lm.conversation.schemas import to_json
+from litert_lm.errors import InvalidArgumentError, UnsupportedError
+from litert_lm.messages import Content, Contents, Message, MessageLike, content_items, parse_part
+from litert_lm.text.chat import ChatFormat
+from litert_lm.text.dialect import Entry
+from litert_lm.text.literal import unmarked
+from litert_lm.text.tools.syntax import Function
+from litert_lm.text.transcript import Transcript, shared_length
+
+_ROLES = ("system", "developer", "user", "assistant", "model", "tool")
+
+
+def as_message(given: MessageLike) -> Message:
+    """A checked copy, so that the caller's later edits do not reach the history."""
+    if isinstance(given, str | Contents | Content):
+        given = Message.user(Contents.of(given))
+    if not isinstance(given, Mapping):
+        raise TypeError(f"A message is a string, Contents, a Message or a mapping, not {type(given).__name__}.")
+    try:
+        message = Message.from_json(to_json(given.to_json() if isinstance(given, Message) else given))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidArgumentError(f"The message cannot be written as JSON: {error}.") from None
+    if message.get("role") not in _ROLES:
+        raise InvalidArgumentError(f"A message's role is one of {_ROLES}, not {message.get('role')!r}.")
+    for item in content_items(message.get("content")):
+        kind = str(item.get("type")) if isinstance(item, dict) else ""
+        if any(medium in kind for medium in ("image", "audio", "video")):
+            raise UnsupportedError(f"Content of type {kind!r} is not supported: this library takes text only.")
+        if parse_part(item) is None:
+            raise InvalidArgumentError(f"A message's part must be text or a tool_response, not {item!r:.200}.")
+    return message
+
+
+@dataclass(frozen=True)
+class History:
+    """Immutable, so a clone shares it, and a turn that fails leaves it as it was."""
+
+    format: ChatFormat
+    keeps_channels: bool | None  # None leaves it to the template
+    system: str | None
+    tools: list[Any] | None
+    transcript: Transcript
+    messages: tuple[Message, ...] = ()
+    entries: tuple[Entry, ...] = ()
+
+    @classmethod
+    def begin(
+        cls, chat_format: ChatFormat, preface: list[Message], functions: Sequence[Function], keeps_channels: bool | None
+    ) -> Self:
+        opening = tuple(message for message in preface[:1] if message["role"] in ("system", "developer"))
+        system, tools = chat_format.opening(opening[0] if opening else None, functions)
+        history = cls(chat_format, keeps_channels, system, tools, chat_format.empty_transcript, opening)
+        return history.adding(preface[len(opening) :])
+
+    def adding(self, messages: Sequence[Message]) -> Self:
+        entries = [e for message in messages for e in self.format.entries(message, with_channels=self.keeps_channels)]
+        return replace(self, messages=(*self.messages, *messages), entries=(*self.entries, *entries))
+
+    def prompted(self, variables: Mapping[str, Any]) -> Self:
+        """With a transcript that ends where the model's reply begins."""
+        return replace(self, transcript=self.transcript.with_prompt(self._render(variables)))
+
+    def replied(self, reply: Message, ids: Sequence[int]) -> Self:
+        return replace(self.adding([copy.deepcopy(reply)]), transcript=self.transcript.with_reply(ids))
+
+    def new_text(self, message: Message, variables: Mapping[str, Any]) -> str:
+        """What the message would add to the prompt. Before the first turn, that includes the preface."""
+        variables = {**variables, "bos_token": ""}
+        text = self.adding([message])._render(variables)
+        if self.transcript.ids:
+            text = text[shared_length(self._render(variables, add_generation_prompt=False), text) :]
+        return unmarked(text)
+
+    def _render(self, variables: Mapping[str, Any], add_generation_prompt: bool = True) -> str:
+        return self.format.render(
+            self.entries, self.system, self.tools, variables, add_generation_prompt=add_generation_prompt
+        )

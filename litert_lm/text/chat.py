@@ -1,0 +1,114 @@
+"""From messages to a prompt, in one model's conventions."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from litert_lm.messages import Message, Text, ToolCall, ToolResponse
+from litert_lm.text.builtin_templates import builtin_template
+from litert_lm.text.dialect import Dialect, Entry
+from litert_lm.text.literal import Guard
+from litert_lm.text.metadata import Channel, TextMetadata
+from litert_lm.text.sandbox import Template
+from litert_lm.text.stops import start_ids
+from litert_lm.text.tokenizer import Tokenizer
+from litert_lm.text.tools import choose_syntax
+from litert_lm.text.tools.syntax import Function
+from litert_lm.text.transcript import Transcript
+
+# For files that describe no channel.
+_KNOWN_CHANNELS = (Channel("thought", "<|channel>thought\n", "<channel|>"), Channel("thought", "<think>", "</think>"))
+
+
+class ChatFormat:
+    def __init__(self, metadata: TextMetadata, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+        source = metadata.chat_template or builtin_template(metadata, tokenizer.markers)
+        self._template = Template(source)
+        self.syntax = syntax = choose_syntax(source, metadata.family)
+        self._dialect = Dialect(self._render, syntax)
+        self.channels = metadata.channels or tuple(
+            channel for channel in _KNOWN_CHANNELS if channel.end in tokenizer.markers or channel.end in source
+        )
+        self.empty_transcript = Transcript(tokenizer, start_ids(metadata, tokenizer))
+        self._special_tokens = {"bos_token": "", **metadata.special_tokens}  # the transcript adds the start token
+
+        # The system and the assistant may write about thinking and calls. Nobody may open or close a turn.
+        inner = [syntax.opening, syntax.closing, *syntax.other_markers, "<|think|>"]
+        inner += [text for channel in self.channels for text in (channel.start, channel.end)]
+        spoken = {marker for marker in tokenizer.markers if any(marker in text for text in inner) and marker.strip()}
+        self._guard = Guard(tokenizer, {*tokenizer.control_tokens, *spoken})
+        self._author_guard = Guard(tokenizer, set(tokenizer.control_tokens) - spoken)
+
+    @functools.cached_property
+    def stop_tokens(self) -> tuple[int, ...]:
+        """The tokens that end the model's turn in this format, which files often leave out of their stops."""
+        control, closing = self.tokenizer.control_tokens, self._dialect.after_reply.lstrip()
+        return tuple(token for text, token in control.items() if closing.startswith(text) or text in self.syntax.stops)
+
+    def encode_prompt(self, user_text: str) -> list[int]:
+        """A conversation of one user message, ready for the reply."""
+        return self.empty_transcript.with_prompt(self.render(self.entries(Message.user(user_text)))).ids
+
+    def entries(self, message: Message, *, with_channels: bool | None = None) -> list[Entry]:
+        """A message as the template reads it. Its channels are left out, put in its text, or (None) offered beside."""
+        role = {"model": "assistant", "developer": "system"}.get(message["role"], message["role"])
+        if role == "system" and not self._dialect.takes_system:
+            role = "user"
+        if role == "tool" or any(isinstance(part, ToolResponse) for part in message.contents):
+            results = [
+                ToolResponse(*self._guard([message.get("name", ""), part.text]))
+                if isinstance(part, Text)
+                else ToolResponse(*self._guard([part.name, part.response]))
+                for part in message.contents
+                if isinstance(part, Text | ToolResponse)
+            ]
+            return self._dialect.result_entries(results, self._guard(message.get("tool_call_id")))
+        extras = self._guard({k: v for k, v in message.items() if k not in ("content", "tool_calls", "channels")})
+        # Parts are joined first, so that a control token cannot be split between two.
+        text = (self._author_guard if role in ("system", "assistant") else self._guard)(str(message))
+        if role != "assistant":
+            return [extras | self._dialect.text_entry(role, text)]
+        if with_channels is not False and (channels := self._author_guard(message.channels)):
+            if with_channels:
+                text = "".join(c.start + channels[c.name] + c.end for c in self.channels if c.name in channels) + text
+            else:
+                extras |= {"channels": channels, "reasoning_content": "".join(channels.values())}
+        calls = [ToolCall.from_json(self._guard(call.to_json())) for call in message.tool_calls]
+        return [extras | self._dialect.assistant_entry(text, calls)]
+
+    def opening(self, system: Message | None, functions: Sequence[Function]) -> tuple[str | None, list[Any] | None]:
+        """The system text and the tools for `render`. Tools go into the text if the template has no place for them."""
+        text = None if system is None else self._author_guard(str(system))
+        if not functions:
+            return text, None
+        functions = self._guard([self.syntax.adapt(function) for function in functions])
+        if self._dialect.takes_tools:
+            return text, self._dialect.declarations(functions)
+        return "\n\n".join(filter(None, [text, self.syntax.instructions(list(functions))])), None
+
+    def render(
+        self,
+        entries: Sequence[Entry],
+        system: str | None = None,
+        tools: list[Any] | None = None,
+        variables: Mapping[str, Any] | None = None,
+        *,
+        add_generation_prompt: bool = True,
+    ) -> str:
+        """The text has marks in it, which a `Transcript` reads."""
+        if system is None:
+            entries = list(entries)
+        elif self._dialect.takes_system:
+            entries = [self._dialect.text_entry("system", system), *entries]
+        elif entries and entries[0]["role"] == "user":
+            joined = f"{system}\n\n{Message.from_json(entries[0])}"
+            entries = [self._dialect.text_entry("user", joined), *entries[1:]]
+        else:
+            entries = [self._dialect.text_entry("user", system), *entries]
+        variables = {k: v if k.endswith("_token") else self._guard(v) for k, v in (variables or {}).items()}
+        return self._render(entries, tools, {**variables, "add_generation_prompt": add_generation_prompt})
+
+    def _render(self, entries: list[Entry], tools: list[Any] | None, variables: Mapping[str, Any] | None = None) -> str:
+        defaults = {**self._special_tokens, "tools": tools, "documents": None, "add_generation_prompt": False}
+        return self._template.render({**defaults, **(variables or {}), "messages": entries})
