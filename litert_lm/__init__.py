@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     # ruff: noqa: F401
     from litert_lm.backends.executor import DeviceInfo
     from litert_lm.benchmark import Benchmark
-    from litert_lm.conversation import Conversation, Tool, ToolEventHandler, tool_from_function
+    from litert_lm.conversation import Conversation, ReplyStream, Tool, ToolEventHandler, tool_from_function
     from litert_lm.embedding import EmbeddingEngine, EmbeddingOptions, EmbeddingResponse, InputOverflowStrategy
     from litert_lm.engine import Completion, Engine
     from litert_lm.loading.model_info import EmbeddingCapability, LlmCapability, ModelInfo, SupportedModalities
@@ -32,7 +32,14 @@ ModelType = settings.LiteRtLmModelType
 _LAZY = {
     "backends.executor": ["DeviceInfo"],
     "benchmark": ["AbstractBenchmark", "Benchmark"],
-    "conversation": ["AbstractConversation", "Conversation", "Tool", "ToolEventHandler", "tool_from_function"],
+    "conversation": [
+        "AbstractConversation",
+        "Conversation",
+        "ReplyStream",
+        "Tool",
+        "ToolEventHandler",
+        "tool_from_function",
+    ],
     "embedding": ["EmbeddingEngine", "EmbeddingOptions", "EmbeddingResponse", "InputOverflowStrategy"],
     "engine": ["AbstractEngine", "Completion", "Engine"],
     "loading.model_info": ["EmbeddingCapability", "LlmCapability", "ModelInfo", "SupportedModalities"],
