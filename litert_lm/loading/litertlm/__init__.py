@@ -1,0 +1,44 @@
+"""Google's .litertlm files."""
+
+from pathlib import Path
+
+from litert_lm.errors import UnsupportedModelError
+from litert_lm.graph import Graph
+from litert_lm.loading.litertlm import metadata
+from litert_lm.loading.litertlm.container import DECODER, Container, Kind, blaming, map_file
+from litert_lm.loading.litertlm.decoder import Decoder
+from litert_lm.loading.model import GraphOptions, Model
+from litert_lm.text.tokenizer import Tokenizer
+
+
+def open_litertlm(path: Path) -> Model:
+    return read_litertlm(map_file(path), path)
+
+
+def read_litertlm(data: memoryview, path: Path) -> Model:
+    with blaming(path):
+        container = Container(data)
+        decoder = Decoder(container)
+        llm = metadata.llm_metadata(container)
+        tokenizer_section = metadata.tokenizer_section(container)
+        backends, max_context = _backends(container), decoder.max_context
+
+    def load_graph(options: GraphOptions) -> Graph:
+        with blaming(path):
+            return decoder.load_graph(options)
+
+    def load_tokenizer() -> Tokenizer:
+        with blaming(path):
+            return metadata.load_tokenizer(tokenizer_section)
+
+    text, sampler = metadata.text_metadata(llm), metadata.sampler_defaults(llm)
+    return Model(path, load_graph, load_tokenizer, text, max_context, sampler, backends)
+
+
+def _backends(container: Container) -> tuple[str, ...]:
+    section = container.find(Kind.GRAPH, DECODER)
+    allowed = section.backends if section else []
+    ours = tuple(name for name in allowed if name in ("cpu", "gpu"))
+    if allowed and not ours:
+        raise UnsupportedModelError(f"it was compiled for the back end {' or '.join(allowed)} only")
+    return ours

@@ -1,0 +1,1 @@
+"""TFLite graphs: `schema` reads them, `importer` translates them op by op, and `lifting` finds the large ops."""

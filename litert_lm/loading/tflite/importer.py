@@ -1,0 +1,99 @@
+"""Translates a TFLite signature op by op. Composites are inlined, so what a graph means never rests on a name."""
+
+from collections.abc import Mapping
+
+from litert_lm.errors import ModelFormatError, UnsupportedModelError
+from litert_lm.graph import Value, build
+from litert_lm.loading.tflite import arithmetic, movement
+from litert_lm.loading.tflite.constants import FLOAT_TYPES
+from litert_lm.loading.tflite.flatbuffer import I32, require
+from litert_lm.loading.tflite.node import Context, Node, Operand, activation_scale, dtype_of, quantise
+from litert_lm.loading.tflite.schema import Signature, Subgraph, Tensor
+
+MAX_NESTING = 8
+MAX_OPERANDS = 500_000  # of all ops, once composites are inlined; Gemma 3 1B has 9,000
+
+
+class Importer:
+    """`resize` is (a magic length, the length that replaces it). Multiples of it are rescaled too."""
+
+    def __init__(self, resize: tuple[int, int] | None = None) -> None:
+        self.context = Context(resize)
+        self._operands = 0
+
+    def call(self, signature: Signature, inputs: Mapping[str, Value]) -> dict[str, Value]:
+        subgraph = signature.subgraph
+        known = self._run(subgraph, {index: inputs[name] for name, index in signature.inputs.items()}, 0)
+        return {
+            name: self.context.value(known.get(index) or subgraph.tensor(index))
+            for name, index in signature.outputs.items()
+        }
+
+    def _run(self, subgraph: Subgraph, inputs: Mapping[int, Operand], depth: int) -> dict[int, Operand]:
+        require(depth <= MAX_NESTING, f"its composite ops nest more than {MAX_NESTING} deep")
+        known = {index: self._conform(operand, subgraph.tensor(index)) for index, operand in inputs.items()}
+        for number in range(subgraph.operator_count):
+            operator = subgraph.operator(number)
+            self._operands += len(operator.inputs) + len(operator.outputs)
+            if self._operands > MAX_OPERANDS:
+                raise UnsupportedModelError(f"its ops have more than {MAX_OPERANDS} operands in all")
+            require(operator.outputs, "an op has no result")
+            results = self._translate(Node(self.context, subgraph, operator, known), depth)
+            require(len(results) == len(operator.outputs), "an op has the wrong number of results")
+            for index, result in zip(operator.outputs, results, strict=True):
+                known[index] = self._conform(result, subgraph.tensor(index))
+        return known
+
+    def _conform(self, operand: Operand, declared: Tensor) -> Operand:
+        """Checks a result against what the file says of it."""
+        if not isinstance(operand, Value):
+            require(operand.shape == declared.shape, "a constant does not have the shape that its user expects")
+            return operand
+        require(operand.dtype is dtype_of(declared), "an op's result has the wrong type")
+        shape = self.context.shape(declared)
+        return operand if operand.shape == shape else build.reshape(operand, shape)
+
+    def _translate(self, node: Node, depth: int) -> list[Operand]:
+        name = node.operator.name
+        if name in ("DEQUANTIZE", "CAST") and not isinstance(stored := node.operand(0), Value):
+            widens = name == "DEQUANTIZE" or stored.type in FLOAT_TYPES
+            if widens and node.output.type in FLOAT_TYPES:
+                return [stored]  # weights keep their stored form
+        if translate := arithmetic.OPERATORS.get(name):
+            result = translate(node)
+            return [quantise(result, node.output)] if isinstance(result, Value) else [*result]
+        if translate := movement.OPERATORS.get(name):
+            result = translate(node)
+            return [result] if isinstance(result, Value) else [*result]
+        if name == "STABLEHLO_COMPOSITE":
+            return self._composite(node, depth)
+        raise UnsupportedModelError(f"it uses the op {name}, which this library lacks")
+
+    def _composite(self, node: Node, depth: int) -> list[Operand]:
+        if not (options := node.operator.options):
+            raise ModelFormatError("a composite op has no decomposition")
+        body = node.subgraph.model.subgraph(options.scalar(1, I32))
+        if options.text(0) == "odml.runtime_bmm" and (product := self._whole_product(node, body)):
+            return [product]
+        require(len(body.inputs) == len(node.operator.inputs), "a composite op does not fit its decomposition")
+        self._operands += len(body.outputs)
+        known = self._run(body, {index: node.operand(at) for at, index in enumerate(body.inputs)}, depth + 1)
+        return [known.get(index) or body.tensor(index) for index in body.outputs]
+
+    def _whole_product(self, node: Node, body: Subgraph) -> Value | None:
+        """`runtime_bmm` is its first operand times the transposed cache, and is the one composite known by name.
+
+        In local layers its decomposition multiplies only a run-time slice around the window, since the mask that follows
+        hides the rest. That shortcut is for Google's CPU kernels, and its GPU kernels go by the name too.
+        """
+        self._operands += body.operator_count
+        if not any(body.operator(number).name == "SLICE" for number in range(body.operator_count)):
+            return None
+        cache = node.declared(1)
+        if cache.type not in FLOAT_TYPES and not activation_scale(cache):
+            return None
+        a, b = node.real(0), node.real(1)
+        fits = len(a.shape) == len(b.shape) >= 2 and a.shape[-1] == b.shape[-1]
+        if not fits or node.shape != (*a.shape[:-1], b.shape[-2]):
+            return None
+        return quantise(arithmetic.times_transposed(a, b), node.output)
