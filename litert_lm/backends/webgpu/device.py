@@ -1,0 +1,205 @@
+"""The adapter, and the one device on it that a process's engines share."""
+
+import contextlib
+import functools
+import importlib.util
+import logging
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from litert_lm.backends.executor import DeviceInfo
+from litert_lm.backends.webgpu.driver import Command, Dawn, Driver, Wgpu
+from litert_lm.backends.webgpu.shaders import Kernel
+from litert_lm.errors import DeviceError, InvalidArgumentError, LiteRtLmError, NoAdapterError, OutOfMemoryError
+
+logger = logging.getLogger(__name__)
+
+DRIVER_VARIABLE = "LITERT_LM_WEBGPU"
+_DRIVERS: dict[str, Callable[[], Driver]] = {"wgpu": functools.cache(Wgpu), "dawn": functools.cache(Dawn)}
+_ADAPTER_RANKS = {"DiscreteGPU": 0, "IntegratedGPU": 1, "CPU": 3}
+# What every WebGPU device offers.
+BASELINE_LIMITS = {
+    "max-buffer-size": 2**28,
+    "max-storage-buffer-binding-size": 2**27,
+    "max-storage-buffers-per-shader-stage": 8,
+    "max-compute-workgroup-storage-size": 2**14,
+    "max-compute-invocations-per-workgroup": 256,
+    "max-compute-workgroup-size-x": 256,
+}
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """What the choice of kernels depends on."""
+
+    kind: str  # "DiscreteGPU", "IntegratedGPU", "CPU" or "Unknown"
+    shared_bytes: int
+    max_threads: int
+    max_buffer_bytes: int
+    fast_int8: bool
+    matrix: tuple[int, int] | None  # see Driver.matrix_shape
+
+
+class Device:
+    def __init__(self, driver: Driver, adapter: Any, *, baseline: bool = False) -> None:
+        """`baseline` holds the device to WebGPU's default limits, with no optional feature."""
+        self.driver = driver
+        features = [] if baseline else [name for name in driver.features if name in adapter.features]
+        limits = BASELINE_LIMITS if baseline else {name: adapter.limits[name] for name in BASELINE_LIMITS}
+        with self.typed_errors():
+            self.gpu = adapter.request_device_sync(required_features=features, required_limits=limits)
+        info = adapter.info
+        self.capabilities = Capabilities(
+            kind=info["adapter_type"],
+            shared_bytes=limits["max-compute-workgroup-storage-size"],
+            max_threads=min(limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"]),
+            # Kernels index with 32 bits, and some drivers take those as signed.
+            max_buffer_bytes=min(limits["max-buffer-size"], limits["max-storage-buffer-binding-size"], 2**31 - 16),
+            fast_int8=info["backend_type"] != "Metal",
+            matrix=None if baseline else driver.matrix_shape(adapter),
+        )
+        api = f"{info['backend_type']} through {driver.name}"
+        self.info = DeviceInfo(info["device"], "gpu", api, info["adapter_type"] == "CPU", tuple(features))
+        self.failed = False
+        self._pipelines: dict[str, tuple[Any, Any]] = {}
+        self._compiling = threading.Lock()
+        self._marker = self.buffer(4)
+
+    @contextlib.contextmanager
+    def typed_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except LiteRtLmError:
+            raise
+        except (self.driver.api.GPUError, self.driver.api.GPUPipelineError, RuntimeError) as error:
+            raise self.typed(error) from error
+
+    def typed(self, error: Exception) -> DeviceError:
+        if isinstance(error, self.driver.api.GPUOutOfMemoryError) or "memory" in str(error).lower():
+            return OutOfMemoryError(f"The GPU is out of memory: {error}")
+        self.failed = True  # so that a new engine opens a new device
+        return DeviceError(f"The GPU failed. A new Engine will open it again. {error}")
+
+    def buffer(self, nbytes: int, *, uniform: bool = False) -> Any:
+        usage = self.driver.api.BufferUsage
+        if nbytes > self.capabilities.max_buffer_bytes:
+            raise OutOfMemoryError(
+                f"One buffer needs {nbytes:,} bytes, and {self.info.name} allows {self.capabilities.max_buffer_bytes:,}. "
+                "Lower max_num_tokens, or use Backend.CPU()."
+            )
+        binding = usage.UNIFORM if uniform else usage.STORAGE
+        with self.typed_errors():
+            return self.gpu.create_buffer(size=nbytes + -nbytes % 16, usage=binding | usage.COPY_SRC | usage.COPY_DST)
+
+    def staging_buffer(self, nbytes: int) -> Any:
+        usage = self.driver.api.BufferUsage
+        with self.typed_errors():
+            return self.gpu.create_buffer(size=nbytes, usage=usage.MAP_READ | usage.COPY_DST)
+
+    def write(self, buffer: Any, data: Any, offset: int = 0) -> None:
+        """Takes effect before the next submission."""
+        self.gpu.queue.write_buffer(buffer, offset, data)
+
+    def encode(self, commands: Iterable[Command]) -> Any:
+        encoder = self.gpu.create_command_encoder()
+        compute_pass = encoder.begin_compute_pass()
+        self.driver.record(compute_pass, commands)
+        compute_pass.end()
+        return encoder
+
+    def submit(self, encoder: Any) -> None:
+        self.driver.submit(self.gpu, encoder.finish(), None)
+
+    def submit_and_read(self, encoder: Any, source: Any, staging: Any) -> Callable[[], np.ndarray]:
+        """Returns a call that waits for this submission, and gives as many bytes of `source` as `staging` holds."""
+        encoder.copy_buffer_to_buffer(source, 0, staging, 0, staging.size)
+        read = self.driver.submit(self.gpu, encoder.finish(), staging)
+        assert read
+        return read
+
+    def fence(self) -> Callable[[], object]:
+        """Submits pending writes, and returns a call that waits for all work so far."""
+        return self.submit_and_read(self.gpu.create_command_encoder(), self._marker, self.staging_buffer(4))
+
+    def read(self, buffer: Any, nbytes: int) -> np.ndarray:
+        return self.submit_and_read(self.gpu.create_command_encoder(), buffer, self.staging_buffer(nbytes))()
+
+    def pipelines(self, kernels: Sequence[Kernel], threads: int | None = None) -> list[tuple[Any, Any]]:
+        """Each kernel's pipeline and bind group layout. They are compiled once for the device."""
+        with self._compiling, self.typed_errors():
+            missing = {kernel.source: kernel for kernel in kernels if kernel.source not in self._pipelines}
+            layouts = [self._layout(kernel) for kernel in missing.values()]
+            wrapped = [self.gpu.create_pipeline_layout(bind_group_layouts=[layout]) for layout in layouts]
+            compiled = self.driver.compile(
+                self.gpu, list(zip(missing, wrapped, strict=True)), threads or os.cpu_count() or 1
+            )
+            self._pipelines.update(zip(missing, zip(compiled, layouts, strict=True), strict=True))
+        return [self._pipelines[kernel.source] for kernel in kernels]
+
+    def _layout(self, kernel: Kernel) -> Any:
+        compute = self.driver.api.ShaderStage.COMPUTE
+        entries = [
+            {"binding": index, "visibility": compute, "buffer": {"type": kind}}
+            for index, kind in enumerate(kernel.bindings.values())
+        ]
+        return self.gpu.create_bind_group_layout(entries=entries)
+
+    def bind_group(self, layout: Any, buffers: Iterable[Any]) -> Any:
+        entries = [{"binding": index, "resource": {"buffer": buffer}} for index, buffer in enumerate(buffers)]
+        return self.gpu.create_bind_group(layout=layout, entries=entries)
+
+
+_devices: dict[tuple[str, str], Device] = {}
+_opening = threading.Lock()
+_opened_by: int | None = None
+
+
+def open_device(name_substring: str = "") -> Device:
+    """The best adapter whose name has this substring. Dawn is used where it is installed and offers more than wgpu."""
+    global _opened_by
+    choice = os.environ.get(DRIVER_VARIABLE, "").lower()
+    if choice and choice not in _DRIVERS:
+        raise InvalidArgumentError(f"{DRIVER_VARIABLE} is {choice!r}; it must be 'wgpu' or 'dawn', or be unset.")
+    if _opened_by not in (None, os.getpid()):
+        raise DeviceError("A GPU cannot be used after a fork. Start workers with multiprocessing's 'spawn' method.")
+    _opened_by = os.getpid()
+    with _opening:
+        key = choice, name_substring.lower()
+        if key not in _devices or _devices[key].failed:
+            driver, adapter = best_adapter(choice, name_substring)
+            shared = (d for d in _devices.values() if d.driver is driver and d.info.name == adapter.info["device"])
+            _devices[key] = next((device for device in shared if not device.failed), None) or Device(driver, adapter)
+        return _devices[key]
+
+
+def find_adapter(name_substring: str = "") -> DeviceInfo:
+    """Opens the device that an executor would use."""
+    return open_device(name_substring).info
+
+
+def best_adapter(driver_name: str, name_substring: str = "") -> tuple[Driver, Any]:
+    has_dawn = importlib.util.find_spec("wgpudawn") is not None
+    if driver_name == "dawn" and not has_dawn:
+        raise NoAdapterError(f"{DRIVER_VARIABLE} asks for Dawn. Install the `dawn` extra.")
+    if not driver_name and has_dawn:
+        with contextlib.suppress(NoAdapterError):
+            driver, adapter = best_adapter("dawn", name_substring)
+            if adapter.info["adapter_type"] != "CPU" and driver.matrix_shape(adapter):
+                return driver, adapter
+    driver = _DRIVERS[driver_name or "wgpu"]()
+    adapters = sorted(driver.adapters(), key=lambda adapter: _ADAPTER_RANKS.get(adapter.info["adapter_type"], 2))
+    if not adapters:
+        raise NoAdapterError(
+            "WebGPU found no adapter. Install your GPU's driver (on Linux, its Vulkan driver, or mesa-vulkan-drivers "
+            "for a software one), or use Backend.CPU()."
+        )
+    for adapter in adapters:
+        if name_substring.lower() in f"{adapter.info['vendor']} {adapter.info['device']}".lower():
+            return driver, adapter
+    names = ", ".join(adapter.info["device"] for adapter in adapters)
+    raise NoAdapterError(f"No adapter's name contains {name_substring!r}. This machine has: {names}.")

@@ -1,0 +1,173 @@
+"""The two WebGPU implementations, wgpu and Dawn, and all that differs between them.
+
+Both have wgpu-py's API over the C API of webgpu.h. Decoding is bound by the host, so the calls that happen for each
+dispatch go to the C layer directly. This is the only file that does, and the reason for the version pins.
+"""
+
+import abc
+import contextlib
+import importlib
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from litert_lm.errors import DeviceError
+
+
+class Command(NamedTuple):
+    """One dispatch, as C handles. Whoever made it keeps the pipeline and the bind group alive."""
+
+    pipeline: Any
+    bind_group: Any
+    x: int
+    y: int
+    z: int
+
+
+class Driver(abc.ABC):
+    name: str
+    features: tuple[str, ...] = ("timestamp-query",)
+
+    def __init__(self, package: str, backend: str) -> None:
+        self.api = importlib.import_module(package)
+        self._extras = importlib.import_module(f"{package}.backends.{backend}.extras")
+        c_layer = importlib.import_module(f"{package}.backends.{backend}._ffi")
+        self._ffi, self._lib = c_layer.ffi, c_layer.lib
+
+    def adapters(self) -> list[Any]:
+        return self.api.gpu.enumerate_adapters_sync()
+
+    def matrix_shape(self, adapter: Any) -> tuple[int, int] | None:
+        """(side, subgroup size) of the square f16 matrices, with f32 sums, that a subgroup can multiply."""
+        return None
+
+    @staticmethod
+    def command(pipeline: Any, bind_group: Any, grid: tuple[int, int, int]) -> Command:
+        return Command(pipeline._internal, bind_group._internal, *grid)
+
+    def record(self, compute_pass: Any, commands: Iterable[Command]) -> None:
+        """Any error shows when the encoder is finished."""
+        handle, null, lib = compute_pass._internal, self._ffi.NULL, self._lib
+        set_pipeline, set_bind_group = lib.wgpuComputePassEncoderSetPipeline, lib.wgpuComputePassEncoderSetBindGroup
+        dispatch = lib.wgpuComputePassEncoderDispatchWorkgroups
+        for pipeline, bind_group, x, y, z in commands:
+            set_pipeline(handle, pipeline)
+            set_bind_group(handle, 0, bind_group, 0, null)
+            dispatch(handle, x, y, z)
+
+    @abc.abstractmethod
+    def compile(self, device: Any, shaders: Sequence[tuple[str, Any]], threads: int) -> list[Any]:
+        """A pipeline for each (source, layout), made in parallel."""
+
+    @abc.abstractmethod
+    def submit(self, device: Any, command_buffer: Any, staging: Any | None) -> Callable[[], np.ndarray] | None:
+        """With `staging`, returns a call that waits for this submission, and no later one, and reads that buffer."""
+
+
+class Wgpu(Driver):
+    name = "wgpu"
+
+    def __init__(self) -> None:
+        super().__init__("wgpu", "wgpu_native")
+        # The OpenGL back end is slow to list, and can crash at exit. A program that used wgpu first keeps its choice.
+        with contextlib.suppress(RuntimeError):
+            self._extras.set_instance_extras(backends=["Primary"])
+        self._on_mapped = self._ffi.callback("WGPUBufferMapCallback", self._store_status)
+
+    def _store_status(self, status: int, message: Any, destination: Any, unused: Any) -> None:
+        self._ffi.cast("int *", destination)[0] = status
+
+    def compile(self, device: Any, shaders: Sequence[tuple[str, Any]], threads: int) -> list[Any]:
+        def compile_one(shader: tuple[str, Any]) -> Any:
+            module = device.create_shader_module(code=shader[0])
+            return device.create_compute_pipeline(layout=shader[1], compute={"module": module})
+
+        with ThreadPoolExecutor(threads) as pool:
+            return list(pool.map(compile_one, shaders))
+
+    def submit(self, device: Any, command_buffer: Any, staging: Any | None) -> Callable[[], np.ndarray] | None:
+        ffi, lib = self._ffi, self._lib
+        index = lib.wgpuQueueSubmitForIndex(device.queue._internal, 1, [command_buffer._internal])
+        if staging is None:
+            return None
+
+        # The public map call waits for everything that is queued, which would stop the host from running ahead.
+        def read() -> np.ndarray:
+            status = ffi.new("int *")
+            callback = [ffi.NULL, lib.WGPUCallbackMode_AllowProcessEvents, self._on_mapped, status, ffi.NULL]
+            lib.wgpuDevicePoll(device._internal, True, [index])
+            try:
+                lib.wgpuBufferMapAsync(staging._internal, lib.WGPUMapMode_Read, 0, staging.size, callback)
+            finally:
+                lib.wgpuDevicePoll(device._internal, False, ffi.NULL)
+            while not status[0]:  # another thread's poll has taken the callback, and is about to run it
+                lib.wgpuDevicePoll(device._internal, False, ffi.NULL)
+            if status[0] != lib.WGPUMapAsyncStatus_Success:
+                raise DeviceError("The GPU did not return a result, and may have been lost. Create a new Engine.")
+            try:
+                mapped = lib.wgpuBufferGetConstMappedRange(staging._internal, 0, staging.size)
+                return np.frombuffer(ffi.buffer(mapped, staging.size), np.uint8).copy()
+            finally:
+                lib.wgpuBufferUnmap(staging._internal)
+
+        return read
+
+
+class Dawn(Driver):
+    name = "Dawn"
+    MATRIX_FEATURES = ("chromium-experimental-subgroup-matrix", "shader-f16", "subgroups")
+    features = (*Driver.features, "implicit-device-synchronization", *MATRIX_FEATURES)
+
+    def __init__(self) -> None:
+        super().__init__("wgpudawn", "dawn")
+        with contextlib.suppress(RuntimeError):
+            self._extras.set_instance_extras(
+                backends=["Primary"],
+                # The first three unlock subgroup matrices. No kernel reads shared memory that it has not written.
+                enable_toggles=[
+                    "allow_unsafe_apis",
+                    "vulkan_enable_f16_on_nvidia",
+                    "use_vulkan_memory_model",
+                    "disable_workgroup_init",
+                ],
+                disable_toggles=["timestamp_quantization"],
+            )
+
+    def matrix_shape(self, adapter: Any) -> tuple[int, int] | None:
+        if not set(self.MATRIX_FEATURES) <= set(adapter.features):
+            return None
+        shapes = [
+            (config["m"], config["max_subgroup_size"])
+            for config in self._extras.get_adapter_properties(adapter)["subgroup_matrix_configs"]
+            if (config["component_type"], config["result_component_type"]) == ("f16", "f32")
+            and config["m"] == config["n"] == config["k"] <= 16
+            and config["min_subgroup_size"] == config["max_subgroup_size"]
+        ]
+        return max(shapes, default=None)
+
+    def compile(self, device: Any, shaders: Sequence[tuple[str, Any]], threads: int) -> list[Any]:
+        # Dawn compiles on its own threads, so `threads` only bounds how many are under way.
+        promises = []
+        for source, layout in shaders:
+            if len(promises) >= threads:
+                promises[-threads].sync_wait()
+            module = device.create_shader_module(code=source)
+            promises.append(device.create_compute_pipeline_async(layout=layout, compute={"module": module}))
+        return [promise.sync_wait() for promise in promises]
+
+    def submit(self, device: Any, command_buffer: Any, staging: Any | None) -> Callable[[], np.ndarray] | None:
+        device.queue.submit([command_buffer])
+        if staging is None:
+            return None
+        mapping = staging.map_async(self.api.MapMode.READ)
+
+        def read() -> np.ndarray:
+            mapping.sync_wait()
+            try:
+                return np.frombuffer(staging.read_mapped(), np.uint8)
+            finally:
+                staging.unmap()
+
+        return read

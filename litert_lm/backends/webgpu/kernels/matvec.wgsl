@@ -1,0 +1,121 @@
+// A matrix product for one row or a few, which reads each weight once. With `source`, it first computes its one input
+// row as row_source.wgsl describes.
+//
+// Threads form a grid of `k_lanes` by `column_lanes`. A thread takes every `k_lanes`th block of `depth` weight rows,
+// and multiplies them by `tokens` input rows. The lanes' sums then meet in shared memory.
+#from "common.wgsl" import reader, folded, multiply_add
+#import "row_source.wgsl" as row_source
+#set threads = tile.k_lanes * tile.column_lanes
+#set halves = 2 if target.gate else 1
+#set columns = tile.column_lanes * tile.depth // halves
+#set uses_constants = source and (source.norm or source.branch_norm)
+#set scales_late = format.scales and not format.offsets and not format.splits_blocks and tile.tokens < 4
+#set lane_stride = tile.k_lanes + 1 - tile.k_lanes % 2
+#include "math.wgsl"
+#include "weight.wgsl"
+#include "product_output.wgsl"
+{{ multiply_add() }}
+
+#if source
+{{ row_source.declarations(source, threads) }}
+// A spare quad after each block spreads the blocks over the memory banks.
+var<workgroup> staged: array<vec4f, {{ format.blocks * 9 }}>;
+#else
+{{ reader("x", format.columns, format.columns % 32 != 0) }}
+#endif
+// [token][weight row][k lane]
+var<workgroup> sums: array<f32, {{ tile.tokens * tile.depth * tile.column_lanes * lane_stride }}>;
+
+fn lanes_total(index: u32) -> f32 {
+  var total = vec4f();
+  #for lane in range(tile.k_lanes)
+  total[{{ lane % 4 }}] += sums[index * {{ lane_stride }}u + {{ lane }}u];
+  #endfor
+  return (total.x + total.y) + (total.z + total.w);
+}
+
+@compute @workgroup_size({{ threads }})
+fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
+  let first_row = group.x * {{ tile.tokens }}u;
+  let first_column = {{ folded("group") }} * {{ columns }}u;
+  let column_lane = thread % {{ tile.column_lanes }}u;
+  let k_lane = thread / {{ tile.column_lanes }}u;
+
+  // The first weights travel while the input row is computed.
+  var block = k_lane;
+  #for r in range(tile.depth)
+  #set column = r % (tile.depth // halves) * tile.column_lanes
+  let weight_row{{ r }} = weight_row(first_column + {{ column }}u + column_lane, {{ r * halves // tile.depth }}u);
+  var block{{ r }} = load_block(weight_row{{ r }}, block);
+  #for t in range(tile.tokens)
+  var sum{{ r }}_{{ t }} = 0.0;
+  #endfor
+  #endfor
+
+  #if source
+{{ row_source.compute_row(source, threads, "first_row", "first_column == 0u") }}
+  #for j in range(ceil_div(source.width, 4 * threads))
+  { let quad = thread + {{ j * threads }}u; if quad < BLOCKS * 8u { staged[quad + quad / 8u] = row{{ j }}; } }
+  #endfor
+  #if ceil_div(source.width, 4 * threads) * threads < format.blocks * 8
+  for (var quad = thread + {{ ceil_div(source.width, 4) }}u; quad < BLOCKS * 8u; quad += {{ threads }}u) {
+    staged[quad + quad / 8u] = vec4f();
+  }
+  #endif
+  workgroupBarrier();
+  #endif
+
+  {{ "loop" if tile.k_lanes < format.blocks }} {
+    #set into = "unscaled" if scales_late else "sum"
+    #for r in range(tile.depth) if scales_late
+    #for t in range(tile.tokens)
+    var unscaled{{ r }}_{{ t }} = 0.0;
+    #endfor
+    #endfor
+    #for quad in range(8)
+    {
+      #for r in range(tile.depth)
+      let weights{{ r }} = {{ "codes" if scales_late else "values" }}_{{ quad }}(block{{ r }});
+      #endfor
+      #for t in range(tile.tokens)
+      #if source
+      let x{{ t }} = staged[block * 9u + {{ quad }}u];
+      #else
+      let x{{ t }} = x_quad(first_row + {{ t }}u, block * 8u + {{ quad }}u);
+      #endif
+      #for r in range(tile.depth)
+      {{ into }}{{ r }}_{{ t }} = multiply_add(weights{{ r }}, x{{ t }}, {{ into }}{{ r }}_{{ t }});
+      #endfor
+      #endfor
+    }
+    #endfor
+    #for r in range(tile.depth) if scales_late
+    #for t in range(tile.tokens)
+    sum{{ r }}_{{ t }} += unscaled{{ r }}_{{ t }} * block{{ r }}.scale.x;
+    #endfor
+    #endfor
+    #if tile.k_lanes < format.blocks
+    block += {{ tile.k_lanes }}u;
+    if block >= BLOCKS { break; }
+    #for r in range(tile.depth)
+    block{{ r }} = load_block(weight_row{{ r }}, block);
+    #endfor
+    #endif
+  }
+
+  #for t in range(tile.tokens)
+  #for r in range(tile.depth)
+  sums[({{ (t * tile.depth + r) * tile.column_lanes }}u + column_lane) * {{ lane_stride }}u + k_lane] = sum{{ r }}_{{ t }};
+  #endfor
+  #endfor
+  workgroupBarrier();
+  #for first in range(0, tile.tokens * columns, threads)
+  if thread + {{ first }}u < {{ tile.tokens * columns }}u {
+    let token = (thread + {{ first }}u) / {{ columns }}u;
+    let column = (thread + {{ first }}u) % {{ columns }}u;
+    let index = token * {{ columns * halves }}u + column;
+    store_product(first_row + token, first_column + column, lanes_total(index)
+      {{- ", lanes_total(index + %du)" % columns if target.gate }});
+  }
+  #endfor
+}

@@ -1,0 +1,33 @@
+// The end of every matrix product: bias, gate and store.
+//
+// A gated matrix has two halves, and column c of the output is `activation(one half's row c) * the other's row c`.
+
+const OUTPUTS = {{ target.columns }}u;
+var<storage, read_write> output: array<f32>;
+#if target.bias is not none or uses_constants
+var<storage, read> constants: array<vec4f>;
+#endif
+
+// The weight row behind a column. `half` is 0 for the gate or for a plain matrix, and 1 for what the gate multiplies.
+fn weight_row(column: u32, half: u32) -> u32 {
+  return min(column, OUTPUTS - 1u) + (half ^ {{ target.gate_half }}u) * OUTPUTS;
+}
+
+fn biased(sum: f32, column: u32, half: u32) -> f32 {
+  #if target.bias is not none
+  let at = {{ target.bias + target.first_column }}u + weight_row(column, half);
+  return sum + constants[at / 4u][at % 4u];
+  #else
+  return sum;
+  #endif
+}
+
+fn store_product(row: u32, column: u32, sum: f32{{ ", gated: f32" if target.gate }}) {
+  if column >= OUTPUTS { return; }
+  #if target.gate
+  let result = apply_{{ target.gate }}(biased(sum, column, 0u)) * biased(gated, column, 1u);
+  #else
+  let result = biased(sum, column, 0u);
+  #endif
+  output[row * {{ target.stride }}u + {{ target.first_column }}u + column] = result;
+}

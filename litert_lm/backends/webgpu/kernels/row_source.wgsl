@@ -1,0 +1,82 @@
+// The work between two matrix products, for one row and by one workgroup:
+//
+//   x, or the merge of attention's splits -> branch norm -> add the residual (and store the sum) -> norm
+//
+// Every stage is optional. `compute_row` leaves quad `thread + J * threads` in `rowJ`, with zeros past the row's end.
+#from "common.wgsl" import reader, writer, reduction
+
+#macro declarations(source, threads)
+#set guard = source.width % (4 * threads) != 0
+#if source.splits
+#set quads = ceil_div(source.head_size, 4)
+#set heads = source.width // source.head_size
+// [row][split][head]: the unnormalised quads, then (highest score, sum of weights).
+var<storage, read> x: array<vec4f>;
+fn merged_quad(row: u32, head: u32, quad: u32) -> vec4f {
+  if head >= {{ heads }}u { return vec4f(); }
+  let first = (row * {{ source.splits * heads }}u + head) * {{ quads + 1 }}u;
+  var highest = LOWEST;
+  #for split in range(source.splits)
+  let totals{{ split }} = x[first + {{ split * heads * (quads + 1) + quads }}u].xy;
+  let part{{ split }} = x[first + {{ split * heads * (quads + 1) }}u + quad];
+  highest = max(highest, totals{{ split }}.x);
+  #endfor
+  var merged = vec4f();
+  var mass = 0.0;
+  #for split in range(source.splits)
+  let weight{{ split }} = exp(totals{{ split }}.x - highest);
+  merged += part{{ split }} * weight{{ split }};
+  mass += totals{{ split }}.y * weight{{ split }};
+  #endfor
+  return merged / mass;
+}
+fn x_quad(row: u32, quad: u32) -> vec4f {
+  #if source.head_size % 4 == 0
+  return merged_quad(row, quad / {{ quads }}u, quad % {{ quads }}u);
+  #else
+  var value: vec4f;
+  for (var i = 0u; i < 4u; i++) {
+    let element = (quad * 4u + i) % {{ source.head_size }}u;
+    value[i] = merged_quad(row, (quad * 4u + i) / {{ source.head_size }}u, element / 4u)[element % 4u];
+  }
+  return value;
+  #endif
+}
+#else
+{{ reader("x", source.width, guard) }}
+#endif
+#if source.adds_residual
+{{ reader("residual", source.width, guard) }}
+{{ writer("sum", source.width) }}
+#endif
+#if source.norm or source.branch_norm
+{{ reduction("row_sum", "sum", threads, threads) }}
+#endif
+#endmacro
+
+#macro normalise(name, norm, source, count)
+  let {{ name }}_squares = row_sum({% for j in range(count) %}dot(row{{ j }}, row{{ j }}){{ " + " if not loop.last }}{% endfor %}, thread);
+  #for j in range(count)
+  row{{ j }} *= inverseSqrt({{ name }}_squares / {{ source.width }}.0 + {{ norm.epsilon | f32 }}) * {{ name }}_gain{{ j }};
+  #endfor
+#endmacro
+
+#macro compute_row(source, threads, row, stores_sum)
+#set count = ceil_div(source.width, 4 * threads)
+  // Every load comes before the first barrier, so that their latencies overlap.
+  #for j in range(count)
+  var row{{ j }} = x_quad({{ row }}, thread + {{ j * threads }}u);
+  #if source.adds_residual
+  let residual{{ j }} = residual_quad({{ row }}, thread + {{ j * threads }}u);
+  #endif
+  #for name, norm in [("branch", source.branch_norm), ("final", source.norm)] if norm
+  let {{ name }}_gain{{ j }} = constants[{{ norm.gain // 4 }}u + min(thread + {{ j * threads }}u, {{ (source.width - 1) // 4 }}u)];
+  #endfor
+  #endfor
+{{ normalise("branch", source.branch_norm, source, count) if source.branch_norm }}
+  #for j in range(count) if source.adds_residual
+  row{{ j }} += residual{{ j }};
+  if {{ stores_sum }} { store_sum({{ row }}, thread + {{ j * threads }}u, row{{ j }}); }
+  #endfor
+{{ normalise("final", source.norm, source, count) if source.norm }}
+#endmacro

@@ -1,0 +1,105 @@
+"""Turns a graph into the dispatches of one kind of step.
+
+Lowering is on demand. Matrix products and attention are lowered in the graph's order, and each takes in as much of
+what comes before it as its kernel can. Whatever is asked for and was not taken in gets a dispatch of its own.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from litert_lm.backends.webgpu.dispatch import Dispatch, Scratch, Storage, View
+from litert_lm.backends.webgpu.lower import attention, generic, products, rows
+from litert_lm.backends.webgpu.patterns import Patterns, operands, run_offset, unreshaped
+from litert_lm.backends.webgpu.slots import Slots
+from litert_lm.backends.webgpu.tiling import Tiler
+from litert_lm.backends.webgpu.weights import WeightStore
+from litert_lm.graph import Graph, Value, ops
+
+
+class StepKind(NamedTuple):
+    """What a program is compiled for."""
+
+    graph: Graph
+    rows: int  # at most
+    reach: int  # positions at most, roughly: it sets how attention is split
+    logits: bool
+    one_span: bool
+    embeddings_given: bool
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What an executor's programs share."""
+
+    tiler: Tiler
+    weights: WeightStore
+    slots: Slots
+    step_rows: Storage
+
+
+class Lowering:
+    def __init__(self, kind: StepKind, patterns: Patterns, resources: Resources) -> None:
+        self.kind = kind
+        self.patterns = patterns
+        self.resources = resources
+        self.dispatches: list[Dispatch] = []
+        self.views: dict[Value, View] = {}
+        # Attention that has run, but whose splits are not merged: (the partial results, how many splits).
+        self.unmerged: dict[Value, tuple[Scratch, int]] = {}
+        self.written: set[Value] = set()
+        self.embeddings: Scratch | None = None
+        self.output: Storage | Scratch | None = None
+
+        graph = kind.graph
+        if kind.embeddings_given:
+            assert graph.embeddings
+            self.embeddings = self.allocate(unreshaped(graph.embeddings))
+        values = graph.schedule(output=kind.logits, embeddings_given=kind.embeddings_given)
+        for value in values:
+            if isinstance(value.op, ops.Linear):
+                products.lower(self, patterns.products[value])
+            elif isinstance(value.op, ops.Attention):
+                attention.lower(self, value)
+        for value in values:
+            if isinstance(value.op, ops.CacheWrite) and value not in self.written:
+                attention.lower_write(self, value)
+        if kind.logits:
+            self.output = self.dense(graph.output)
+        # Every read of a state comes before any write.
+        for write in graph.state_writes:
+            self.view(write.inputs[0])
+        for write in graph.state_writes:
+            generic.lower_state_write(self, write)
+
+    def emit(self, dispatch: Dispatch) -> None:
+        self.dispatches.append(dispatch)
+
+    def allocate(self, value: Value) -> Scratch:
+        """Gives a value its own memory. The caller emits what fills it."""
+        scratch = Scratch(value.size)
+        self.views[value] = View(scratch, value.size)
+        return scratch
+
+    def can_absorb(self, value: Value, kind: type[ops.Op]) -> bool:
+        """Whether the value is such an op, is still to be computed, and is needed by one user alone."""
+        return isinstance(value.op, kind) and value not in self.views and self.patterns.only_user(value)
+
+    def view(self, value: Value) -> View:
+        value = unreshaped(value)
+        if value in self.views:
+            return self.views[value]
+        if (offset := run_offset(value)) is not None:
+            whole = self.view(operands(value)[0])
+            self.views[value] = whole._replace(offset=whole.offset + offset)
+        elif isinstance(value.op, ops.RmsNorm | ops.Attention):
+            rows.lower(self, value)
+        elif not products.lower_embedding(self, value):
+            self.views[value] = View(generic.lower(self, value), value.size)
+        return self.views[value]
+
+    def dense(self, value: Value) -> Storage | Scratch:
+        """The value in memory that holds nothing else."""
+        value = unreshaped(value)
+        if self.view(value).stride != value.size:
+            self.views[value] = View(generic.lower(self, value), value.size)
+        return self.views[value].memory

@@ -1,0 +1,126 @@
+"""How each kernel divides its work, from the problem's shape and the device's limits."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from litert_lm.backends.executor import ExecutorOptions
+from litert_lm.backends.webgpu.device import Capabilities
+from litert_lm.backends.webgpu.shaders import ceil_div
+from litert_lm.backends.webgpu.slots import CacheLayout
+from litert_lm.backends.webgpu.weights import Format
+from litert_lm.graph import Graph
+
+THREADS = 256  # what every device allows
+
+
+class MatvecTile(NamedTuple):
+    k_lanes: int
+    column_lanes: int
+    depth: int
+    tokens: int
+
+
+class MatmulTile(NamedTuple):
+    operand: str  # "f32", "i8" or "f16": what rows.wgsl makes of the input
+    rows: int
+    columns: int
+    row_depth: int
+    column_depth: int
+    blocks: int
+    splits: int = 1
+    padding: int = 1
+
+
+class AttendRowTile(NamedTuple):
+    threads: int
+    heads: int
+    lanes: int
+    splits: int
+
+
+class AttendTile(NamedTuple):
+    rows: int
+    lanes: int
+    splits: int
+
+
+@dataclass(frozen=True)
+class Tiler:
+    device: Capabilities
+    options: ExecutorOptions
+
+    # Above this many rows, tiles beat reading the weights once for each eight.
+    FEW_ROWS = 48
+
+    @property
+    def enough_groups(self) -> int:
+        """How many workgroups keep the device busy."""
+        return {"DiscreteGPU": 128, "CPU": 4}.get(self.device.kind, 32)
+
+    def row_counts(self, graph: Graph) -> list[int]:
+        """The row counts that steps are compiled for. A step uses the smallest that holds it."""
+        if self.options.prefill_rows:
+            return sorted({1, *self.options.prefill_rows})
+        # A step's widest value must fit in one buffer, with room for attention's splits.
+        widest = max((value.size for value in graph.values if value is not graph.output), default=1)
+        most = min(
+            {"DiscreteGPU": 1024, "CPU": 128}.get(self.device.kind, 256), self.device.max_buffer_bytes // (8 * widest)
+        )
+        counts = (1, 4, 16, 48, 128, 256, 512, 1024) if self.options.tuned else (1, 256)
+        return sorted({min(count, max(most, 1)) for count in counts})
+
+    def reach(self, end: int) -> int:
+        return self.options.capacity if end > 4096 or not self.options.tuned else min(4096, self.options.capacity)
+
+    def product(self, format: Format, weight_rows: int, rows: int, gated: bool) -> MatvecTile | MatmulTile:
+        if rows <= self.FEW_ROWS:
+            return self._matvec(format, weight_rows, rows, gated)
+        return self._matmul(format, weight_rows, rows, gated)
+
+    def _matvec(self, format: Format, weight_rows: int, rows: int, gated: bool) -> MatvecTile:
+        tokens = min(rows, 8)
+        depth = 2 if format.bits > 8 or (weight_rows < 32 * self.enough_groups and tokens == 1) else 4
+        threads = min(THREADS, self.device.shared_bytes // (5 * depth * tokens))
+        column_lanes = 8 if weight_rows >= 32 * self.enough_groups else 4
+        k_lanes = ceil_div(format.blocks, ceil_div(format.blocks, threads // column_lanes))
+        return MatvecTile(k_lanes, column_lanes, depth, tokens)
+
+    def fuses_source(self, format: Format, weight_rows: int, tile: MatvecTile, words_read: int) -> bool:
+        """Whether every workgroup should compute the input row for itself, to spare a dispatch."""
+        groups = ceil_div(weight_rows, tile.column_lanes * tile.depth)
+        threads = tile.k_lanes * tile.column_lanes
+        shared = format.blocks * 144 + (threads + tile.column_lanes) * tile.depth * 4 + threads * 4 + 256
+        return (
+            tile.tokens == 1
+            and shared <= self.device.shared_bytes
+            and groups * words_read <= 2**16 * self.enough_groups
+        )
+
+    def _matmul(self, format: Format, weight_rows: int, rows: int, gated: bool) -> MatmulTile:
+        wanted = self.device.fast_int8 if self.options.int8_activations is None else self.options.int8_activations
+        if wanted and not self.options.exact and format.scales and not format.splits_blocks:
+            return MatmulTile("i8", 64, 64, 8, 4, 2)
+        return MatmulTile("f32", 64, 64, 8, 4, 1, padding=int(self.device.shared_bytes > 2**14))
+
+    def attend_row(self, layout: CacheLayout, query_heads: int, rows: int, reach: int) -> AttendRowTile:
+        visible = min(layout.window or reach, reach)
+        lanes = 8 if layout.quads > 32 else 4
+        most_splits = ceil_div(visible, THREADS // lanes)
+        group_size = query_heads // layout.heads
+        heads = max(
+            count
+            for count in range(1, 5)
+            if group_size % count == 0
+            and (count == 1 or rows * query_heads // count * min(most_splits, 16) >= self.enough_groups)
+            and (count == 1 or count * (layout.quads * 16 + THREADS * 5) <= self.device.shared_bytes // 2)
+        )
+        splits = min(
+            most_splits, 16 if visible <= 4096 else 32, ceil_div(2 * self.enough_groups, rows * query_heads // heads)
+        )
+        return AttendRowTile(THREADS, heads, lanes, splits)
+
+    def attend_tile(self, layout: CacheLayout, query_heads: int, rows: int) -> AttendTile:
+        tile_rows, lanes = (32, 16) if self.device.shared_bytes > 2**14 else (16, 8)
+        return AttendTile(
+            tile_rows, lanes, min(8, ceil_div(4 * self.enough_groups, ceil_div(rows, tile_rows) * query_heads))
+        )

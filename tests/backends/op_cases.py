@@ -1,0 +1,239 @@
+"""The table of op cases. Each is a small graph of awkward shapes, from given floats to an output."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import ml_dtypes
+import numpy as np
+
+from litert_lm.graph import DType, Graph, KvCache, State, Value, Weight, build
+
+# A mat-vec, its two forms for a few rows, and tiles.
+EVERY_KERNEL = (1, 3, 11, 70)
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    width: int
+    body: Callable[[np.random.Generator, Value], Value | tuple]
+    steps: tuple[int, ...] = (1, 5)  # the rows of each step, one after another in one slot
+    magnitude: float = 1.0
+    shortcuts: bool = False  # whether default settings run it in less than float32
+
+    def graph(self):
+        x = build.given((self.width,))
+        result = self.body(np.random.default_rng(0), x)
+        output, *writes = result if isinstance(result, tuple) else (result,)
+        return Graph(output, x, tuple(writes))
+
+
+def floats(rng, *shape, dtype=np.float32):
+    return (rng.standard_normal(shape) / np.sqrt(shape[-1])).astype(dtype)
+
+
+def gain(rng, width):
+    return rng.normal(1, 0.3, width).astype(np.float32)
+
+
+def dense(dtype):
+    return lambda rng, rows, columns: Weight.of_floats(floats(rng, rows, columns, dtype=dtype))
+
+
+def coded(bits, group=None, scale_type=np.float16, offsets=False):
+    def make(rng, rows, columns):
+        codes = rng.integers(-(2 ** (bits - 1)), 2 ** (bits - 1), (rows, columns))
+        shape = rows, -(-columns // (group or columns))
+        scales = (rng.uniform(-1, 2, shape) * 2.0 ** (1 - bits) / np.sqrt(columns)).astype(scale_type)
+        shifts = floats(rng, *shape, dtype=scale_type) / 8 if offsets else None
+        return Weight.of_codes(codes, bits, scales, group or columns, shifts)
+
+    return make
+
+
+FORMATS = {
+    "float32": dense(np.float32),
+    "float16": dense(np.float16),
+    "bfloat16": dense(ml_dtypes.bfloat16),
+    "int8": coded(8, scale_type=np.float32),
+    "int8-16": coded(8, 16, np.float32),
+    "int4-32": coded(4, 32),
+    "int4-64-offsets": coded(4, 64, np.float32, offsets=True),
+    "int2": coded(2, scale_type=np.float32),
+}
+F32, INT4 = FORMATS["float32"], FORMATS["int4-32"]
+
+
+def product(make, rows, rng, x):
+    return build.linear(x, make(rng, rows, x.shape[-1]), floats(rng, rows))
+
+
+def lookup(make, rng, x):
+    table = make(rng, 23, 77)
+    ids = build.cast(build.mul(x, 12.0), DType.I32)  # some lie outside the table
+    return build.add(build.mul(build.embed(table, build.token()), 3.0), build.embed(table, ids))
+
+
+def gated(activation, make, rng, x):
+    return build.mul(build.unary(activation, product(make, 37, rng, x)), product(make, 37, rng, x))
+
+
+def gated_halves(rng, x):
+    both = product(INT4, 140, rng, x)
+    return build.mul(build.narrow(both, 0, 70), build.unary("gelu_tanh", build.narrow(both, 70, 70)))
+
+
+def sandwich(make, rng, x):
+    """Gemma's norm, residual and norm before a product, with the sum needed again after it."""
+    width = x.size
+    total = build.add(x, build.rms_norm(product(make, width, rng, x), gain(rng, width), 1e-6))
+    branch = product(make, width, rng, build.rms_norm(total, gain(rng, width), 1e-5))
+    return build.rms_norm(build.add(total, branch), gain(rng, width), 1e-6)
+
+
+def attend(rng, x, *, heads, cache_heads, size, window=None, pairs=None, norms=False, soft_cap=None, shared=False):
+    def project(count, rotate):
+        head = build.reshape(build.linear(x, F32(rng, count * size, x.size)), (count, size))
+        head = build.rms_norm(head, gain(rng, size), 1e-6) if norms else head
+        return build.rope(head, 1e4 ** -np.linspace(0, 1, pairs), 1.1) if pairs and rotate else head
+
+    queries = project(heads, True)
+    written = build.cache_write(
+        KvCache(cache_heads, size, window), project(cache_heads, True), project(cache_heads, False)
+    )
+    mixed = build.attention(queries, written, 2 / np.sqrt(size), soft_cap)
+    if shared:
+        return build.add(mixed, build.attention(project(heads, True), written, 0.2))
+    return build.linear(build.reshape(mixed, (heads * size,)), F32(rng, 19, heads * size))
+
+
+def unary_functions(rng, x):
+    positive = build.add(build.unary("abs", x), 0.1)
+    anywhere = (
+        "neg",
+        "sign",
+        "floor",
+        "round",
+        "sin",
+        "cos",
+        "tanh",
+        "sigmoid",
+        "softplus",
+        "relu",
+        "silu",
+        "gelu",
+        "gelu_tanh",
+    )
+    parts = [build.unary(function, x) for function in anywhere]
+    parts += [build.unary(function, positive) for function in ("log", "sqrt", "rsqrt")]
+    return build.concat([*parts, build.unary("exp", build.unary("neg", positive))])
+
+
+def saturating(rng, x):
+    points = build.add(build.mul(x, 0.0), np.array([45, -1000, -13.24, 20.6, 1e-4, 300]))
+    return build.concat(
+        [build.unary(name, points) for name in ("tanh", "gelu_tanh", "gelu", "silu", "softplus", "sin")]
+    )
+
+
+def binary_functions(rng, x):
+    a, b = build.reshape(build.narrow(x, 0, 6), (2, 3)), build.narrow(x, 6, 3)
+    whole, divisor = build.cast(build.mul(a, 9.0), DType.I32), np.array([3, -4, 5])
+    parts = [build.binary(function, a, b) for function in ("add", "sub", "mul", "min", "max")]
+    parts += [
+        build.binary("div", a, 3.0),
+        build.binary("pow", a, np.array([2, 3, 0])),
+        build.binary("floor_mod", a, 0.7),
+    ]
+    parts += [
+        build.binary(name, whole, divisor) for name in ("floor_div", "floor_mod", "eq", "ne", "lt", "le", "gt", "ge")
+    ]
+    below, above = build.binary("lt", a, b), build.cast(whole, DType.BOOL)
+    parts += [build.binary("and", below, above), build.binary("or", below, build.unary("not", above))]
+    return build.concat([build.cast(part, DType.F32) for part in [*parts, build.select(below, a, -2.0)]], 0)
+
+
+def movement(rng, x):
+    cube = build.transpose(build.reshape(x, (2, 3, 5)), (2, 0, 1))
+    start = build.binary("sub", build.position(), 1)  # out of range at both ends
+    patched = build.update_slice(cube, build.mul(build.dynamic_slice(cube, start, 2, 0), 2.0), build.position(), 0)
+    corner = build.broadcast(build.block(patched, (1, 1, 1), (3, 1, 2)), (3, 2, 2))
+    return build.concat([build.narrow(patched, 2, 3, 0), corner], 2)
+
+
+def reductions(rng, x):
+    a = build.reshape(x, (2, 3, 5))
+    scores = build.softmax(build.matmul(a, build.transpose(a, (0, 2, 1))))
+    extremes = build.add(build.reduce("max", a, 0), build.reduce("min", a, 1))
+    return build.add(build.matmul(scores, extremes), build.mean(a))
+
+
+def many_inputs(rng, x):
+    """More operands than a kernel has buffers."""
+    parts = [build.rms_norm(x, gain(rng, x.size), 1e-6) for _ in range(11)]
+    total = parts[0]
+    for part in parts[1:]:
+        total = build.mul(build.add(total, part), 0.5)
+    return build.concat([total, *parts])
+
+
+def recurrence(rng, x):
+    first, second = State((x.size,)), State((x.size,))
+    mixed = build.add(build.mul(build.state_read(first), 0.5), x)
+    writes = build.state_write(first, mixed), build.state_write(second, build.state_read(first))
+    return build.add(mixed, build.state_read(second)), *writes
+
+
+def head_wise(rng, x):
+    heads = build.rope(build.rms_norm(build.reshape(x, (3, 10)), gain(rng, 10), 1e-6), np.array([1.0, 0.1, 0.01]))
+    return product(INT4, 7, rng, heads)
+
+
+LONG = (70, 1, 3, 1, 66, 11, 1)
+
+CASES = [
+    *(
+        Case(f"linear-{name}", 203, partial(product, make, 75), EVERY_KERNEL, shortcuts=True)
+        for name, make in FORMATS.items()
+    ),
+    *(Case(f"embed-{name}", 2, partial(lookup, make), (5,)) for name, make in FORMATS.items()),
+    Case("linear-long-rows", 4416, partial(product, INT4, 21), EVERY_KERNEL, shortcuts=True),
+    Case("linear-one-by-one", 1, partial(product, F32, 1), (1, 70), shortcuts=True),
+    Case("linear-per-head", 30, head_wise, (1, 5, 30), shortcuts=True),
+    Case("gate-silu", 96, partial(gated, "silu", FORMATS["bfloat16"]), EVERY_KERNEL, shortcuts=True),
+    Case("gate-halves", 64, gated_halves, EVERY_KERNEL, shortcuts=True),
+    Case("norms-aligned", 160, partial(sandwich, INT4), (1, 3, 70), shortcuts=True),
+    Case("norms-odd", 1031, partial(sandwich, F32), (1, 3)),
+    Case("norms-past-float16", 64, partial(sandwich, FORMATS["float16"]), (1, 70), magnitude=1e5, shortcuts=True),
+    Case("linear-past-float16", 64, partial(product, INT4, 33), (1, 70), magnitude=1e5, shortcuts=True),
+    Case("attention-grouped", 16, partial(attend, heads=6, cache_heads=2, size=24, pairs=12), LONG, shortcuts=True),
+    Case(
+        "attention-odd",
+        16,
+        partial(attend, heads=3, cache_heads=3, size=7, pairs=2, soft_cap=2.0),
+        LONG,
+        shortcuts=True,
+    ),
+    Case(
+        "attention-ring",
+        16,
+        partial(attend, heads=4, cache_heads=1, size=256, window=9, pairs=128, norms=True),
+        LONG,
+        shortcuts=True,
+    ),
+    Case(
+        "attention-shared",
+        16,
+        partial(attend, heads=2, cache_heads=1, size=40, window=70, shared=True),
+        LONG,
+        shortcuts=True,
+    ),
+    Case("unary", 9, unary_functions, magnitude=3.0),
+    Case("saturating", 6, saturating, (1,)),
+    Case("binary", 9, binary_functions),
+    Case("movement", 30, movement, (1, 6)),
+    Case("reductions", 30, reductions),
+    Case("many-inputs", 5, many_inputs),
+    Case("recurrence", 5, recurrence, (1, 1, 1, 1)),
+]

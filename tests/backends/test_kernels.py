@@ -1,0 +1,73 @@
+"""Every kernel against numpy, over memory that is full of NaN."""
+
+import numpy as np
+import pytest
+
+from litert_lm.backends.cpu import CpuExecutor
+from litert_lm.backends.executor import ExecutorOptions, Span
+from litert_lm.backends.webgpu import WebGpuExecutor
+from litert_lm.backends.webgpu.dispatch import Scratch
+from tests.backends.op_cases import CASES
+
+
+def assert_exact(actual, expected, magnitude):
+    np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-4 * min(np.std(expected), magnitude))
+
+
+def assert_rounded(actual, expected):
+    """Rounding an operand to 8 bits moves a row by about 0.6% of its length, and a case does that twice at most."""
+    errors = np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    assert errors.max() < 0.02
+
+
+def poison(device, buffer):
+    device.write(buffer, np.full(buffer.size // 4, 0x7FFF7FFF, np.uint32))  # NaN as one float and as two halves
+
+
+def check(device, case, **options):
+    graph = case.graph()
+    options = ExecutorOptions(capacity=sum(case.steps), prefill_rows=(4, 16, 72), **options)
+    cpu, gpu = CpuExecutor(graph, options), WebGpuExecutor(graph, options, device)
+    for executor in (cpu, gpu):
+        executor.resize_slots(2)
+    for storage in [*gpu.slots.caches.values(), *gpu.slots.states.values()]:
+        poison(device, storage.buffer)
+
+    rng, start = np.random.default_rng(1), 0
+    for rows in case.steps:
+        program = gpu.step_for(rows, logits=True).program
+        scratch = {
+            memory for dispatch in program.dispatches for memory in dispatch.bound if isinstance(memory, Scratch)
+        }
+        for buffer in set(map(program.buffer, scratch)):
+            poison(device, buffer)
+        span = Span(
+            1, start, rng.integers(0, 23, rows).tolist(), case.magnitude * rng.standard_normal((rows, case.width))
+        )
+        for executor in (cpu, gpu):
+            executor.forward([span], logits=True)
+        if case.shortcuts and not options.exact:
+            assert_rounded(gpu.read_logits(), cpu.read_logits())
+        else:
+            assert_exact(gpu.read_logits(), cpu.read_logits(), case.magnitude)
+        start += rows
+    gpu.close()
+
+
+def named(cases):
+    return pytest.mark.parametrize("case", cases, ids=lambda case: case.name)
+
+
+@named(CASES)
+def test_float32(device, case):
+    check(device, case, exact=True)
+
+
+@named([case for case in CASES if case.shortcuts])
+def test_default_precision(device, case):
+    check(device, case)
+
+
+@named([case for case in CASES if case.name in ("gate-halves", "norms-aligned", "attention-ring", "movement")])
+def test_unfused(device, case):
+    check(device, case, exact=True, fuse=False)
