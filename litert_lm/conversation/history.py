@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from litert_lm.conversation.schemas import to_json
@@ -13,6 +13,7 @@ from litert_lm.text.dialect import Entry
 from litert_lm.text.literal import unmarked
 from litert_lm.text.tools.syntax import Function
 from litert_lm.text.transcript import Transcript, shared_length
+from litert_lm.text.window import Window
 
 _ROLES = ("system", "developer", "user", "assistant", "model", "tool")
 
@@ -49,6 +50,8 @@ class History:
     transcript: Transcript
     messages: tuple[Message, ...] = ()
     entries: tuple[Entry, ...] = ()
+    window: Window = field(default_factory=Window)
+    variables: str = ""  # the repr of those that the window was found with
 
     @classmethod
     def begin(
@@ -65,7 +68,11 @@ class History:
 
     def prompted(self, variables: Mapping[str, Any]) -> Self:
         """With a transcript that ends where the model's reply begins."""
-        return replace(self, transcript=self.transcript.with_prompt(self._render(variables)))
+        window = self.window if repr(variables) == self.variables else Window()
+        text, window = window.render(
+            lambda kept: self.format.render(kept, self.system, self.tools, variables), self.entries
+        )
+        return replace(self, transcript=self.transcript.with_prompt(text), window=window, variables=repr(variables))
 
     def replied(self, reply: Message, ids: Sequence[int]) -> Self:
         return replace(self.adding([copy.deepcopy(reply)]), transcript=self.transcript.with_reply(ids))

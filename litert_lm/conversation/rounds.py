@@ -89,7 +89,7 @@ class Round:
             self._format.tokenizer,
             self._runtime.graph.output.size,
             {*self._runtime.stops.tokens, *self._format.stop_tokens},
-            inside or self._format.channels[0],
+            inside or min(self._format.channels, key=lambda channel: channel.name != "thought"),
             is_open=inside is not None,
             budget=None if budget < 0 else budget,
             answer=answer,

@@ -27,9 +27,8 @@ class ChatFormat:
         self._template = Template(source)
         self.syntax = syntax = choose_syntax(source, metadata.family)
         self._dialect = Dialect(self._render, syntax)
-        self.channels = metadata.channels or tuple(
-            channel for channel in _KNOWN_CHANNELS if channel.end in tokenizer.markers or channel.end in source
-        )
+        known = [c for place in (source, tokenizer.markers) for c in _KNOWN_CHANNELS if c.end in place]
+        self.channels = metadata.channels or tuple(known[:1])
         self.empty_transcript = Transcript(tokenizer, start_ids(metadata, tokenizer))
         self._special_tokens = {"bos_token": "", **metadata.special_tokens}  # the transcript adds the start token
 

@@ -72,7 +72,7 @@ class Dialect:
     @functools.cached_property
     def _result_shape(self) -> Callable[[Sequence[ToolResponse]], list[Entry]] | None:
         """None if the template has no place for a tool's result."""
-        for shape in (self._results_as_parts, self._results_as_texts) if self._shows_calls else ():
+        for shape in (self._results_as_parts, self._results_as_texts) if self.takes_tools or self._shows_calls else ():
             text = self._trial_after_call("a", shape([ToolResponse("probe_9f2c", {"key": _SOUGHT})]))
             if _SOUGHT in text and "'tool_response'" not in text and '"tool_response"' not in text:
                 return shape

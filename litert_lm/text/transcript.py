@@ -42,24 +42,38 @@ class Transcript:
         return type(self)(self.tokenizer, self.start_ids, self.text + text, [*self.ids, *ids], stretches)
 
     def _cut(self, shared: int) -> Self:
-        """Ends after the last generated token within `shared` characters. A prompt's end could merge with new text."""
-        end = len(self.ids)
+        """The longest start within `shared` characters whose tokens stay valid whatever text follows."""
+        end = _Stretch(len(self.text), len(self.ids), False)
         for index in reversed(range(len(self.stretches))):
             start = self.stretches[index]
-            if start.generated and start.offset < shared:
-                detokenizer = Detokenizer(self.tokenizer)
-                length, cut = start.offset, None
-                for position in range(start.position, end):
-                    length += len(detokenizer.push(self.ids[position]))
-                    if length > shared:
-                        break
-                    if detokenizer.is_whole:
-                        cut = length, position + 1
-                if cut:
-                    text, ids = self.text[: cut[0]], self.ids[: cut[1]]
-                    return type(self)(self.tokenizer, self.start_ids, text, ids, self.stretches[: index + 1])
-            end = start.position
+            find = self._after_token if start.generated else self._before_control_token
+            if start.offset < shared and (cut := find(start, end, shared)):
+                text, ids = self.text[: cut[0]], self.ids[: cut[1]]
+                return type(self)(self.tokenizer, self.start_ids, text, ids, self.stretches[: index + 1])
+            end = start
         return type(self)(self.tokenizer, self.start_ids)
+
+    def _after_token(self, start: _Stretch, end: _Stretch, shared: int) -> tuple[int, int] | None:
+        detokenizer, offset, cut = Detokenizer(self.tokenizer), start.offset, None
+        for position in range(start.position, end.position):
+            offset += len(detokenizer.push(self.ids[position]))
+            if offset > shared:
+                break
+            if detokenizer.is_whole:
+                cut = offset, position + 1
+        return cut
+
+    def _before_control_token(self, start: _Stretch, end: _Stretch, shared: int) -> tuple[int, int] | None:
+        """Elsewhere in a prompt, the text that follows could change how the text before it is split."""
+        limit = end.offset
+        for position in reversed(range(start.position, end.position)):
+            marker = self.tokenizer.token_bytes(token := self.ids[position]).decode(errors="replace")
+            if self.tokenizer.control_tokens.get(marker) == token:
+                if (limit := self.text.rfind(marker, start.offset, limit)) < 0:
+                    break
+                if limit + len(marker) <= shared:
+                    return limit, position
+        return None
 
 
 def shared_length(first: str, second: str) -> int:
