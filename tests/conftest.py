@@ -6,7 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from litert_lm.errors import NoAdapterError
 from tests.support.models import ARCHIVE, SMOLLM2
+
+pytest_plugins = ["tests.support.engines"]
 
 
 @pytest.fixture(scope="session")
@@ -30,12 +33,13 @@ def smollm2():
 
 @pytest.fixture(scope="session")
 def gpu_adapter():
-    """Asks for a WebGPU adapter. Without one the test is skipped, or fails under CI."""
-    import wgpu
+    """The WebGPU adapter's DeviceInfo. Without one the test is skipped, or fails under CI."""
+    from litert_lm.backends.webgpu import find_adapter
 
-    if not wgpu.gpu.enumerate_adapters_sync():
-        stop = pytest.fail if os.environ.get("CI") else pytest.skip
-        stop("There is no WebGPU adapter. On Debian, mesa-vulkan-drivers provides a software one.")
+    try:
+        return find_adapter()
+    except NoAdapterError as error:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
 
 
 @pytest.fixture(scope="session", params=["cpu", "gpu"])

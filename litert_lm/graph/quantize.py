@@ -19,7 +19,7 @@ _BLOCK_ELEMENTS = 2**18
 _BLOCKS_PER_RELEASE = 64
 _MAX_THREADS = 16
 # Each int4 group tries mapping its largest value to each of these codes. Past -8, that value is clipped.
-_INT4_PEAKS = (-7.0, -7.6, -8.2, -8.8)
+_INT4_PEAKS = (-7.2, -7.6, -8.0, -8.4)
 
 
 class RowSource(NamedTuple):
@@ -123,12 +123,15 @@ def _to_int4(rows: np.ndarray) -> Weight:
         np.multiply(x, np.where(np.abs(scales) > 1e-30, 1 / scales, 0), out=codes)
         np.rint(codes, out=codes).clip(-8, 7, out=codes)
 
-    # For given codes, the best scale is <x, codes> / <codes, codes>, and it takes scale * <x, codes> off the error.
+    # Each error is weighted by its value's size: plain squared error would clip the large values, which matter most.
+    # For given codes, the best scale is then <x, codes> / <codes, codes>, and it removes scale * <x, codes> of error.
+    importance, weighted = np.abs(x), np.empty_like(x)
     best_scales, best_gains = np.zeros_like(peak), np.zeros_like(peak)
     for code in _INT4_PEAKS:
         round_with(peak / code)
-        overlap = np.einsum("ij,ij->j", x, codes)
-        scales = overlap / np.einsum("ij,ij->j", codes, codes)
+        np.multiply(codes, importance, out=weighted)
+        overlap = np.einsum("ij,ij->j", x, weighted)
+        scales = overlap / np.einsum("ij,ij->j", codes, weighted)
         better = scales * overlap > best_gains
         best_scales, best_gains = np.where(better, scales, best_scales), np.where(better, scales * overlap, best_gains)
     stored = _check_finite(best_scales.astype(np.float16))

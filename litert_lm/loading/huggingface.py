@@ -48,10 +48,11 @@ def open_checkpoint(folder: Path) -> Model:
 def _stop_tokens(
     generation: dict[str, Any], config: dict[str, Any], vocabulary: TokenizerFiles
 ) -> tuple[TokenSpec, ...]:
-    for source in generation, config, config.get("text_config") or {}:
-        if (ids := source.get("eos_token_id")) is not None:
-            return tuple((int(token),) for token in (ids if isinstance(ids, list) else [ids]))
-    return (vocabulary.named_tokens["eos_token"],) if "eos_token" in vocabulary.named_tokens else ()
+    """The tokenizer's own end token counts too: chat tunings often change it and leave the configs as they were."""
+    said = (source.get("eos_token_id") for source in (generation, config, config.get("text_config") or {}))
+    ids: Any = next((ids for ids in said if ids is not None), [])
+    stops: list[TokenSpec] = [(int(token),) for token in (ids if isinstance(ids, list) else [ids])]
+    return (*stops, *filter(None, [vocabulary.named_tokens.get("eos_token")]))
 
 
 def _sampler(generation: dict[str, Any]) -> SamplerDefaults:

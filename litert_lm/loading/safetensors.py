@@ -12,6 +12,7 @@ from litert_lm.loading import files
 _DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 # Checkpoints keep counters and masks beside their weights. These are mapped, and refused only if a model uses them.
 _OTHER_DTYPES = {"I64": np.int64, "I32": np.int32, "I8": np.int8, "U8": np.uint8, "BOOL": np.bool_}
+_MAX_AXES = 8
 
 
 def read_folder(folder: Path) -> dict[str, np.ndarray]:
@@ -43,7 +44,11 @@ def read_file(path: Path) -> dict[str, np.ndarray]:
                     f"{path} stores {name} as {entry['dtype']}; use a checkpoint in one of {', '.join(_DTYPES)}."
                 )
             begin, end = entry["data_offsets"]
-            if begin < 0 or end - begin != math.prod(map(int, entry["shape"])) * np.dtype(dtype).itemsize:
+            if (
+                begin < 0
+                or len(entry["shape"]) > _MAX_AXES
+                or end - begin != math.prod(map(int, entry["shape"])) * np.dtype(dtype).itemsize
+            ):
                 raise files.damaged(path, f"the size of {name} does not match its shape")
             if start + end > len(data):
                 raise files.cut_short(path)

@@ -81,11 +81,12 @@ class TokenizerFiles:
             for token, piece in enumerate(model.pieces)
             if piece.type in (piece.UNKNOWN, piece.CONTROL, piece.USER_DEFINED)
         }
-        scores = {piece.piece: piece.score for piece in model.pieces}
+        scores = {piece.piece: piece.score for piece in model.pieces if piece.type == piece.NORMAL}
         space_before = "always" if self._config.get("legacy") else "first"
         if self._config.get("add_prefix_space") is False:
             space_before = "never"
-        return vocabulary.piece_bpe(list(scores), vocabulary.merges_by_score(scores), whole | added, space_before)
+        tokens = [piece.piece for piece in model.pieces]
+        return vocabulary.piece_bpe(tokens, vocabulary.merges_by_score(scores), whole | added, space_before)
 
 
 def _leading_ids(processor: Any) -> tuple[int, ...]:

@@ -1,5 +1,7 @@
 """Tiny checkpoints of every family, made from a seed. tests/fixtures has transformers' answers for each."""
 
+import json
+
 from benchmarks.random_models import write_checkpoint
 from benchmarks.random_shapes import config
 
@@ -78,3 +80,9 @@ TINY_CONFIGS = {
 def tiny_checkpoint(folder, name, **changes):
     """Writes one of TINY_CONFIGS, with any fields changed, and returns the folder. It has a ChatML template."""
     return write_checkpoint(TINY_CONFIGS[name] | changes, folder, _PERIOD)
+
+
+def edit_json(path, **fields):
+    """Sets fields of a JSON file, which is made if it is missing."""
+    content = json.loads(path.read_bytes()) if path.exists() else {}
+    path.write_text(json.dumps(content | fields), encoding="utf-8")

@@ -8,6 +8,7 @@ from pathlib import Path
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 ARCHIVE = FIXTURES / "tiny-models.tar.xz"
+GGUF_ARCHIVE = FIXTURES / "gguf-models.tar.xz"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 

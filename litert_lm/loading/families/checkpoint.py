@@ -54,9 +54,10 @@ class Module:
 
     checkpoint: Checkpoint
     path: str = ""
+    adaptable: bool = True  # false where the weights are laid out otherwise than a LoRA adapter expects
 
     def __getitem__(self, child: str | int) -> "Module":
-        return Module(self.checkpoint, f"{self.path}.{child}".lstrip("."))
+        return Module(self.checkpoint, f"{self.path}.{child}".lstrip("."), self.adaptable)
 
     def has(self, name: str) -> bool:
         return self[name].path in self.checkpoint.tensors
@@ -74,7 +75,7 @@ class Module:
         return self.checkpoint.take_matrix(self["weight"].path)
 
     def linear(self, x: Value, bias: bool = False) -> Value:
-        return b.linear(x, self.matrix(), self.array("bias") if bias else None, self.path)
+        return b.linear(x, self.matrix(), self.array("bias") if bias else None, self.path if self.adaptable else "")
 
     def embed_token(self) -> Value:
         return b.embed(self.matrix(), b.token())

@@ -46,6 +46,9 @@ def build(config: Config, root: Module) -> Graph:
 def _delta_network(config: Config, module: Module, x: Value, writes: list[Value]) -> Value:
     key_heads, key_size = config.size("linear_num_key_heads"), config.size("linear_key_head_dim")
     heads, size = config.size("linear_num_value_heads"), config.size("linear_value_head_dim")
+    # In GGUF files, neighbouring value heads belong to different key heads.
+    take_turns = config.get("linear_value_heads_take_turns") and heads != key_heads
+    module = replace(module, adaptable=not take_turns)
     qkv, gate, rate, strength = (module[f"in_proj_{name}"].linear(x) for name in ("qkv", "z", "a", "b"))
     qkv = b.unary(layers.activation(config), layers.causal_convolution(module["conv1d"].array(), qkv, writes))
     q, k, v = layers.chunks(qkv, key_heads * key_size, key_heads * key_size, heads * size)
@@ -54,7 +57,7 @@ def _delta_network(config: Config, module: Module, x: Value, writes: list[Value]
         """Each head scaled to this length, as a row for each value head that shares it."""
         gain = np.full(key_size, length * key_size**-0.5)
         x = b.rms_norm(b.reshape(x, (key_heads, key_size)), gain, _L2_EPSILON / key_size)
-        if config.get("linear_value_heads_take_turns"):  # GGUF's order: neighbours belong to different key heads
+        if take_turns:
             x = b.broadcast(x, (heads // key_heads, key_heads, key_size))
         else:
             x = b.broadcast(b.reshape(x, (key_heads, 1, key_size)), (key_heads, heads // key_heads, key_size))

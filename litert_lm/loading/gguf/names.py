@@ -43,6 +43,7 @@ _BY_FAMILY = {
         "post_attention_norm": "post_attention_layernorm",
         "attn_qkv": "linear_attn.in_proj_qkv", "attn_gate": "linear_attn.in_proj_z",
         "ssm_alpha": "linear_attn.in_proj_a", "ssm_beta": "linear_attn.in_proj_b",
+        "attn_qkv_gate": "linear_attn.in_proj_qkv+z", "ssm_beta_alpha": "linear_attn.in_proj_b+a",
         "ssm_a": "linear_attn.A_log", "ssm_dt.bias": "linear_attn.dt_bias",
         "ssm_conv1d": "linear_attn.conv1d", "ssm_norm": "linear_attn.norm", "ssm_out": "linear_attn.out_proj",
     },
@@ -78,6 +79,10 @@ def _restore(name: str, tensor: Any, fields: Mapping[str, Any]) -> Iterator[tupl
     elif name.endswith("A_log"):
         with np.errstate(divide="ignore"):
             yield name, np.log(-tensor.astype(np.float64))
+    elif merged := re.fullmatch(r"(.*in_proj_)(qkv|b)\+(.)\.weight", name):  # newer converters join two projections
+        cut = -fields["linear_num_value_heads"] * (fields["linear_value_head_dim"] if merged[3] == "z" else 1)
+        yield f"{merged[1]}{merged[2]}.weight", _rows(tensor, slice(cut))
+        yield f"{merged[1]}{merged[3]}.weight", _rows(tensor, slice(cut, None))
     elif name.endswith("projections.weight"):  # AltUp's matrices are stacked
         width = fields["hidden_size"]
         stack = tensor if isinstance(tensor, Weight) else tensor.reshape(-1, width)

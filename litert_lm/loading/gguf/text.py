@@ -115,7 +115,8 @@ class Vocabulary:
                 tokens, merges, added, splitting.patterns, whole_words=splitting.whole_words
             )
         if self._kind == "llama":
-            merges = vocabulary.merges_by_score(dict(zip(tokens, self._get("scores").tolist(), strict=True)))
+            scores, normal = self._get("scores").tolist(), np.flatnonzero(self._types == TokenType.NORMAL)
+            merges = vocabulary.merges_by_score({tokens[token]: scores[token] for token in normal})
         return vocabulary.piece_bpe(tokens, merges, added, "regardless" if spaced else "never")
 
     def _sentencepiece(self) -> bytes:
