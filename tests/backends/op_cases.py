@@ -207,7 +207,13 @@ CASES = [
     Case("norms-odd", 1031, partial(sandwich, F32), (1, 3)),
     Case("norms-past-float16", 64, partial(sandwich, FORMATS["float16"]), (1, 70), magnitude=1e5, shortcuts=True),
     Case("linear-past-float16", 64, partial(product, INT4, 33), (1, 70), magnitude=1e5, shortcuts=True),
-    Case("attention-grouped", 16, partial(attend, heads=6, cache_heads=2, size=24, pairs=12), LONG, shortcuts=True),
+    Case(
+        "attention-grouped",
+        16,
+        partial(attend, heads=6, cache_heads=2, size=96, pairs=48, soft_cap=9.0),
+        LONG,
+        shortcuts=True,
+    ),
     Case(
         "attention-odd",
         16,

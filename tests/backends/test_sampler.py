@@ -31,9 +31,9 @@ def random_pick(rng, vocabulary, position):
         top_p=maybe(rng.choice([0.0, 0.2, 0.9]), 1.0),
         min_p=maybe(rng.choice([0.01, 0.3]), 0.0),
         seed=int(rng.integers(2**32)),
-        repetition_penalty=maybe(1.7, 1.0),
+        repetition_penalty=maybe(2.0, 1.0),
         presence_penalty=maybe(0.5, 0.0),
-        frequency_penalty=maybe(-0.4, 0.0),
+        frequency_penalty=maybe(-0.375, 0.0),
         penalty_start=int(rng.integers(position + 2)),
         ngram_size=maybe(int(rng.integers(1, 4)), 0),
         ngram_start=int(rng.integers(position // 2 + 1)),
@@ -46,7 +46,8 @@ def random_pick(rng, vocabulary, position):
 def test_picks_equal_the_hosts(device, vocabulary):
     executor, rng = echo(device, vocabulary), np.random.default_rng(vocabulary)
     for _ in range(12):
-        logits = rng.normal(-2, 2, (ROWS, vocabulary)).astype(np.float32).round(1)  # with ties
+        logits = rng.normal(-2, 2, (ROWS, vocabulary)).astype(np.float32)
+        logits = (logits * 8).round() / 8  # with ties, which the penalties keep exact
         logits[:, :3] += 6  # the tokens of the history
         tokens = rng.integers(0, 3, ROWS).tolist()
         picks = [random_pick(rng, vocabulary, position) for position in range(ROWS)]
@@ -75,8 +76,16 @@ def test_draws_follow_the_exact_distribution(device, vocabulary):
     executor.forward([Span(0, 0, [0] * ROWS, np.tile(logits, (ROWS, 1)))], logits=True)
     slow = executor.device_info.is_software and vocabulary > 2000
     rounds = 10 if slow else 100
-    for pick in [Pick(1.0), Pick(0.7, top_k=8), Pick(1.0, top_p=0.8), Pick(1.3, top_k=64, top_p=0.95), Pick(1.0, min_p=0.3)]:
-        draws = [picked.token for seed in range(rounds) for picked in executor.pick([pick._replace(seed=seed)] * ROWS)()]
+    for pick in [
+        Pick(1.0),
+        Pick(0.7, top_k=8),
+        Pick(1.0, top_p=0.8),
+        Pick(1.3, top_k=64, top_p=0.95),
+        Pick(1.0, min_p=0.3),
+    ]:
+        draws = [
+            picked.token for seed in range(rounds) for picked in executor.pick([pick._replace(seed=seed)] * ROWS)()
+        ]
         probabilities = exact_probabilities(logits, pick)
         assert probabilities[draws].min() > 0
         # The twelve likely tokens have a bin each, and the long tail has four.

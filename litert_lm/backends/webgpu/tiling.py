@@ -29,6 +29,8 @@ class MatmulTile(NamedTuple):
     blocks: int
     splits: int = 1
     padding: int = 1
+    side: int = 0  # of a subgroup matrix, where those are used; the depths are then a subgroup's
+    subgroup_size: int = 0
 
 
 class AttendRowTile(NamedTuple):
@@ -42,6 +44,8 @@ class AttendTile(NamedTuple):
     rows: int
     lanes: int
     splits: int
+    side: int = 0  # of a subgroup matrix, where those are used
+    subgroup_size: int = 0
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,10 @@ class Tiler:
     def enough_groups(self) -> int:
         """How many workgroups keep the device busy."""
         return {"DiscreteGPU": 128, "CPU": 4}.get(self.device.kind, 32)
+
+    @property
+    def _matrix(self) -> tuple[int, int] | None:
+        return None if self.options.exact or self.options.int8_activations else self.device.matrix
 
     def row_counts(self, graph: Graph) -> list[int]:
         """The row counts that steps are compiled for. A step uses the smallest that holds it."""
@@ -97,6 +105,9 @@ class Tiler:
         )
 
     def _matmul(self, format: Format, weight_rows: int, rows: int, gated: bool) -> MatmulTile:
+        if self._matrix:
+            side, subgroup_size = self._matrix
+            return MatmulTile("f16", 8 * side, 8 * side, 4 * side, 2 * side, 2, side=side, subgroup_size=subgroup_size)
         wanted = self.device.fast_int8 if self.options.int8_activations is None else self.options.int8_activations
         if wanted and not self.options.exact and format.scales and not format.splits_blocks:
             return MatmulTile("i8", 64, 64, 8, 4, 2)
@@ -120,6 +131,10 @@ class Tiler:
         return AttendRowTile(THREADS, heads, lanes, splits)
 
     def attend_tile(self, layout: CacheLayout, query_heads: int, rows: int) -> AttendTile:
+        if self._matrix and layout.head_size % (2 * self._matrix[0]) == 0 and layout.head_size <= 256:
+            side, subgroup_size = self._matrix
+            splits = min(8, ceil_div(4 * self.enough_groups, ceil_div(rows, 2 * side) * query_heads))
+            return AttendTile(2 * side, 0, splits, side, subgroup_size)
         tile_rows, lanes = (32, 16) if self.device.shared_bytes > 2**14 else (16, 8)
         return AttendTile(
             tile_rows, lanes, min(8, ceil_div(4 * self.enough_groups, ceil_div(rows, tile_rows) * query_heads))

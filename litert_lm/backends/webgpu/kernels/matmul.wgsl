@@ -18,6 +18,7 @@
 #set ragged = format.blocks % tile.blocks != 0
 #set x_stride = tile.rows + tile.padding
 #set uses_constants = false
+#set stores_quads = false
 #include "math.wgsl"
 #include "weight.wgsl"
 #include "product_output.wgsl"

@@ -11,6 +11,7 @@
 #set uses_constants = source and (source.norm or source.branch_norm)
 #set scales_late = format.scales and not format.offsets and not format.splits_blocks and tile.tokens < 4
 #set lane_stride = tile.k_lanes + 1 - tile.k_lanes % 2
+#set stores_quads = false
 #include "math.wgsl"
 #include "weight.wgsl"
 #include "product_output.wgsl"

@@ -1,9 +1,10 @@
 // The end of every matrix product: bias, gate and store.
 //
 // A gated matrix has two halves, and column c of the output is `activation(one half's row c) * the other's row c`.
+#set aligned = stores_quads and target.columns % 4 == 0 and target.first_column % 4 == 0 and target.stride % 4 == 0
 
 const OUTPUTS = {{ target.columns }}u;
-var<storage, read_write> output: array<f32>;
+var<storage, read_write> output: array<{{ "vec4f" if aligned else "f32" }}>;
 #if target.bias is not none or uses_constants
 var<storage, read> constants: array<vec4f>;
 #endif
@@ -22,12 +23,27 @@ fn biased(sum: f32, column: u32, half: u32) -> f32 {
   #endif
 }
 
+fn finish(column: u32, sum: f32{{ ", gated: f32" if target.gate }}) -> f32 {
+  #if target.gate
+  return apply_{{ target.gate }}(biased(sum, column, 0u)) * biased(gated, column, 1u);
+  #else
+  return biased(sum, column, 0u);
+  #endif
+}
+
+#if stores_quads
+fn store_products(row: u32, column: u32, sums: vec4f{{ ", gated: vec4f" if target.gate }}) {
+  let at = row * {{ target.stride }}u + {{ target.first_column }}u + column;
+  let results = vec4f({% for i in range(4) %}finish(column + {{ i }}u, sums[{{ i }}]{{ ", gated[%d]" % i if target.gate }}), {% endfor %});
+  #if aligned
+  if column < OUTPUTS { output[at / 4u] = results; }
+  #else
+  for (var i = 0u; i < 4u && column + i < OUTPUTS; i++) { output[at + i] = results[i]; }
+  #endif
+}
+#else
 fn store_product(row: u32, column: u32, sum: f32{{ ", gated: f32" if target.gate }}) {
   if column >= OUTPUTS { return; }
-  #if target.gate
-  let result = apply_{{ target.gate }}(biased(sum, column, 0u)) * biased(gated, column, 1u);
-  #else
-  let result = biased(sum, column, 0u);
-  #endif
-  output[row * {{ target.stride }}u + {{ target.first_column }}u + column] = result;
+  output[row * {{ target.stride }}u + {{ target.first_column }}u + column] = finish(column, sum{{ ", gated" if target.gate }});
 }
+#endif

@@ -108,7 +108,7 @@ def lower(lowering: Lowering, value: Value) -> None:
     if kind.one_span and kind.rows > tiler.FEW_ROWS:
         tile = tiler.attend_tile(layout, query_heads, kind.rows)
         program, groups, splits, rows_per_group = (
-            kernel("attend_tile", tile=tile, **common),
+            kernel("attend_matrix" if tile.side else "attend_tile", tile=tile, **common),
             query_heads,
             tile.splits,
             tile.rows,
