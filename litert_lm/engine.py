@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self, Unpack, overload
 from litert_lm.backends.executor import DeviceInfo
 from litert_lm.errors import InvalidArgumentError, UnsupportedError
 from litert_lm.runtime import Context, Runtime, TextStream
+from litert_lm.runtime.chunks import Chunks
 from litert_lm.runtime.stream import interleave
 from litert_lm.session import ReplyOptions, Session, decode_options
 from litert_lm.settings import (
@@ -147,6 +148,13 @@ class Engine:
         return self._runtime.scheduler.executor.device_info
 
     @property
+    def unlifted_ops(self) -> dict[str, int]:
+        """How many of each op run as generic kernels, which are slow. Empty for a plain decoder."""
+        from litert_lm.loading.tflite.lifting import unlifted_ops
+
+        return dict(unlifted_ops(self._runtime.graph))
+
+    @property
     def tokenizer(self) -> Tokenizer:
         return self._runtime.tokenizer
 
@@ -156,7 +164,8 @@ class Engine:
 
     @property
     def eos_token_ids(self) -> list[list[int]]:
-        return [spec_ids(spec, self.tokenizer) for spec in self._runtime.model.text.stop_tokens]
+        sequences = (tuple(spec_ids(spec, self.tokenizer)) for spec in self._runtime.model.text.stop_tokens)
+        return list(map(list, dict.fromkeys(sequences)))
 
     def tokenize(self, text: str) -> list[int]:
         """Adds no start token."""
@@ -255,18 +264,16 @@ class Engine:
 
     def generate_async(
         self, prompt: str, config: SessionConfig | SamplerConfig | None = None, **options: Unpack[ReplyOptions]
-    ) -> Iterator[str]:
+    ) -> Chunks[str]:
         """The same answer, in pieces as they are read. Dropping the iterator ends it."""
         context = self._open(config)
         stream = _reply(context, self._encode(context, prompt), options)
 
         def deltas() -> Iterator[str]:
-            try:
-                yield from stream
-            finally:
-                context.close()
+            yield from stream
+            context.close()
 
-        return deltas()
+        return Chunks(deltas(), [stream])
 
     def wait_until_done(self, timeout: float | None = None) -> None:
         """Waits for every call in progress and for the device. Raises TimeoutError after `timeout` seconds."""

@@ -1,15 +1,16 @@
 """The low-level way to run a model: prefill, decode and score."""
 
 import copy
-import numbers
+import operator
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Self, TypeAlias, TypedDict, Unpack
+from typing import Any, Self, TypeAlias, TypedDict, Unpack
 
 import numpy as np
 
 from litert_lm.errors import InvalidArgumentError
 from litert_lm.runtime import BenchmarkInfo, Context, DecodeOptions, TextStream
+from litert_lm.runtime.chunks import Chunks
 from litert_lm.runtime.request import Embedded
 from litert_lm.runtime.speculation import SpeculationStats
 from litert_lm.runtime.stream import interleave
@@ -70,7 +71,6 @@ class Session:
         self._affixes = context.runtime.model.text.role_affixes if context.config.apply_prompt_template else {}
         self._in_user_turn = False
         self._checkpoints: dict[Hashable, tuple[list[int], bool]] = {}
-        self.finish_reason: FinishReason | None = None  # of the last reply's first candidate
 
     def __enter__(self) -> Self:
         return self
@@ -126,9 +126,10 @@ class Session:
             logits=[stream.logits for stream in streams if stream.request.logits is not None],
         )
 
-    def run_decode_async(self, **options: Unpack[ReplyOptions]) -> Iterator[Responses]:
+    def run_decode_async(self, **options: Unpack[ReplyOptions]) -> Chunks[Responses]:
         """The same reply, in chunks as they are read. Dropping the iterator ends the reply there."""
-        return self._chunks(self._start(options))
+        streams = self._start(options)
+        return Chunks(self._chunks(streams), streams)
 
     def run_text_scoring(
         self, target_text: Sequence[str | Sequence[int]], store_token_lengths: bool = False
@@ -203,32 +204,25 @@ class Session:
             prompt = prompt + self._ids(self._affixes["user"][1] + self._affixes.get("assistant", ("", ""))[0])
         count = context.config.num_output_candidates or context.runtime.options.candidates
         streams = context.generate_candidates(prompt, [decode_options(context, options) for _ in range(count)])
-        self._in_user_turn, self.finish_reason = False, None
+        self._in_user_turn = False
         return streams
 
     def _chunks(self, streams: list[TextStream]) -> Iterator[Responses]:
-        try:
-            if len(streams) == 1:
-                for _, delta in streams[0].pieces():
-                    if delta:
-                        yield Responses([delta])
-                return
-            for deltas in map(dict, interleave(self._context.runtime.scheduler, streams, len(streams))):
-                if any(deltas.values()):
-                    yield Responses([deltas.get(stream, "") for stream in streams])
-        finally:
-            self.finish_reason = streams[0].finish_reason or FinishReason.CANCELLED
+        if len(streams) == 1:
+            return (Responses([delta]) for _, delta in streams[0].pieces() if delta)
+        rounds = map(dict, interleave(self._context.runtime.scheduler, streams, len(streams)))
+        return (Responses([deltas.get(stream, "") for stream in streams]) for deltas in rounds if any(deltas.values()))
 
-    def _ids(self, item: Input) -> list[int]:
+    def _ids(self, item: Any) -> list[int]:
         runtime = self._context.runtime
         if isinstance(item, str):
             return runtime.tokenizer.encode(item)
-        array = np.asarray(item if isinstance(item, numbers.Integral | list | tuple | range | np.ndarray) else None)
-        if array.ndim == 2 and array.dtype.kind == "f":
-            return self._embedded(array)
-        if array.ndim > 1 or (array.size and array.dtype.kind not in "iu"):
-            raise InvalidArgumentError(f"A session takes text, token ids or embeddings, not {item!r:.80}.")
-        ids: list[int] = array.reshape(-1).tolist()
+        if isinstance(item, np.ndarray) and item.ndim == 2 and item.dtype.kind == "f":
+            return self._embedded(item)
+        try:
+            ids = list(map(operator.index, item if isinstance(item, list | tuple | range | np.ndarray) else [item]))
+        except TypeError:
+            raise InvalidArgumentError(f"A session takes text, token ids or embeddings, not {item!r:.80}.") from None
         runtime.check_ids(ids)
         return ids
 

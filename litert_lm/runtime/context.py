@@ -134,8 +134,8 @@ class Context:
     def clone(self) -> Self:
         """Copies the list alone. The filled part of a slot is copied when the clone first runs."""
         self.check_open()
-        clone = copy.copy(self)
-        clone._owner, clone._requests, clone.tokens = Owner(), [], list(self.tokens)
+        clone = object.__new__(type(self))  # never holds this one's owner, which its finaliser would close
+        clone.__dict__ = vars(self) | {"_owner": Owner(), "_requests": [], "tokens": list(self.tokens)}
         clone.benchmark_info, clone.speculation_stats = copy.deepcopy(self.benchmark_info), SpeculationStats()
         if self._variant:
             self.runtime.adapters.share(self._variant, clone._owner)
@@ -160,7 +160,10 @@ class Context:
         self._owner.live = False
         self.cancel()
 
-    __del__ = abandon
+    def __del__(self) -> None:
+        if self._owner.live:
+            self.abandon()
+            self.runtime.scheduler.untidy = True
 
     @contextlib.contextmanager
     def tokenizing(self) -> Iterator[None]:

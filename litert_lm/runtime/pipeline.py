@@ -39,13 +39,12 @@ class Pipeline:
     def prefill(self, requests: list[Request]) -> None:
         """One chunk, for as many of the requests as fit. Each one's last token is left to open its first decode."""
         first = requests[0]
-        embedded = first.tokens[first.cursor] < 0
         room = self._executor.max_rows
         spans: list[Span] = []
         self.involved = chosen = []
         for request in requests:
             start = request.cursor
-            if room and request.variant is first.variant and (request.tokens[start] < 0) == embedded:
+            if room and request.kind == first.kind:
                 end = min(len(request.tokens) - 1, start + (1 if self._one_row_a_slot else room))
                 spans.append(_span(request.slot, start, _one_kind(request.tokens[start:end])))
                 chosen.append(request)
@@ -61,7 +60,7 @@ class Pipeline:
         self.involved = ()
 
     def decode(self, batch: list[Request]) -> None:
-        """One step with logits. The requests have one variant, and either all or none are at an embedding."""
+        """One step with logits. The requests are of one kind."""
         self.involved = batch
         spans, shares, masked = [], [], False
         for request in batch:

@@ -17,6 +17,8 @@ from litert_lm.text.constraint import Constraint
 if TYPE_CHECKING:
     from litert_lm.runtime.speculation import Speculator
 
+_UNREAD_LIMIT = 32
+
 
 class Owner:
     """Stands for a session in the slots, which must not keep the session itself alive."""
@@ -62,7 +64,7 @@ class Request:
     finish_reason: FinishReason | None = None
     error: Exception | None = None
     mask: np.ndarray | None = None  # the constraint's, for the next token
-    queued: bool = False  # waiting for a slot, or holding one
+    alone: bool = False  # it was in a shared step that failed, so it shares no more
     slot: int = -1
     cursor: int = 0  # the next position to run
     in_flight: int = 0  # steps whose picks are unread
@@ -76,6 +78,17 @@ class Request:
     @property
     def over(self) -> bool:
         return self.finish_reason is not None or self.cancelled or self.error is not None
+
+    @property
+    def paused(self) -> bool:
+        """Whether its reader is so far behind that it stops running, and may lose its slot."""
+        return len(self.tokens) - self.read >= _UNREAD_LIMIT
+
+    @property
+    def kind(self) -> tuple[object, ...]:
+        """Only requests of one kind can share their next step."""
+        at_embedding = not self.in_flight and self.tokens[self.cursor] < 0
+        return self.variant, at_embedding, self.alone and self
 
     def accept(self, picked: Picked) -> None:
         token = picked.token

@@ -1,6 +1,7 @@
 """Decides whose work runs next. It has no thread: whoever needs a token steps for everyone."""
 
 import contextlib
+import logging
 import os
 import threading
 import time
@@ -9,14 +10,15 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 from litert_lm.backends.executor import Executor
-from litert_lm.errors import ClosedError, LiteRtLmError
+from litert_lm.errors import ClosedError, DeviceError, LiteRtLmError
 from litert_lm.graph import Graph
 from litert_lm.runtime.options import RuntimeOptions
 from litert_lm.runtime.pipeline import Pipeline
 from litert_lm.runtime.request import Owner, Request
 from litert_lm.runtime.slots import Slots
 
-_UNREAD_LIMIT = 32  # a request whose reader is this far behind pauses, and may lose its slot
+_logger = logging.getLogger(__name__)
+
 _RECHECK_SECONDS = 0.05  # in case Ctrl-C stops the stepping thread before it wakes the others
 
 
@@ -32,7 +34,7 @@ class Scheduler:
         self._waiting: deque[Request] = deque()
         self._running: list[Request] = []
         self._closed: str | None = None  # the reason
-        self._untidy = False
+        self.untidy = False  # a session has ended since the slots were last looked at
         self._unused_variants: list[Graph] = []
         self._lock = threading.RLock()  # held while the executor is in use
         self._stepping = False
@@ -54,8 +56,7 @@ class Scheduler:
                     ready = True
                     continue
                 ready |= request.read < len(request.tokens)
-                if not request.queued:
-                    request.queued = True
+                if request not in self._waiting and request not in self._running:  # the order that it moves in
                     self._waiting.append(request)
             if ready:
                 return
@@ -86,6 +87,8 @@ class Scheduler:
                         raise
                 finally:
                     self._stepping = False
+                    if self._closed:
+                        self._free()
         finally:
             if self._sleepers:
                 with self._stepped:
@@ -100,7 +103,7 @@ class Scheduler:
         decoding, prefilling, depth = [], [], pipeline.depth
         for request in self._running:
             length = len(request.tokens)
-            if request.cancelled or _paused(request):
+            if request.cancelled or request.paused:
                 continue
             if request.cursor < length - 1:
                 prefilling.append(request)
@@ -123,20 +126,21 @@ class Scheduler:
         if pipeline.unread and (not queues or len(pipeline.unread) >= depth):
             pipeline.read()
         self._retire()
-        if self._unused_variants or (self._untidy and not self._running and not self._waiting):
+        if self._unused_variants or (self.untidy and not self._running and not self._waiting):
             self._shrink()
 
     def tidy(self, unused_variants: Sequence[Graph] = ()) -> None:
         """Returns the memory that closed sessions leave unused: now, or when the running requests have ended."""
         self._unused_variants += unused_variants
-        self._untidy = True
+        self.untidy = True
         if not self._stepping and not self._closed:
-            self.call(self._shrink)
+            with contextlib.suppress(DeviceError, ClosedError):  # closing a session never fails
+                self.call(self._shrink)
 
     def finish(self, owner: Owner | None, deadline: float) -> None:
         """Steps until each request, of this owner if one is given, is over or paused, and the device is idle."""
         while any(
-            not (request.over or _paused(request)) and owner in (None, request.owner)
+            not (request.over or request.paused) and owner in (None, request.owner)
             for request in [*self._waiting, *self._running]
         ):
             if time.monotonic() >= deadline:
@@ -148,11 +152,15 @@ class Scheduler:
         if not self._closed:
             self._closed = "The engine is closed."
             with self._lock:
-                self._running = []
-                self._waiting.clear()
-                self.pipeline.unread.clear()
-                self.slots.all = []
-                self.executor.close()
+                if not self._stepping:  # else this is a signal handler or a finaliser, and the step frees as it ends
+                    self._free()
+
+    def _free(self) -> None:
+        if self.slots.all:
+            self.slots.all, self._running = [], []
+            self._waiting.clear()
+            self.pipeline.unread.clear()
+            self.executor.close()
 
     def _step_or_sleep(self) -> None:
         if not self._stepping:
@@ -176,7 +184,7 @@ class Scheduler:
                     self._retire()
                     self.slots.grow(len(self._waiting))
                 if len(self._running) == len(self.slots.all):
-                    paused = list(filter(_paused, self._running))
+                    paused = [other for other in self._running if other.paused]
                     if not paused:
                         return
                     self._release(paused[0])
@@ -188,9 +196,8 @@ class Scheduler:
 
     def _next_batch(self, decoding: list[Request]) -> list[Request]:
         """Those that can share a step with the first. The others go first next time."""
-        kinds = [(request.variant, not request.in_flight and request.tokens[-1] < 0) for request in decoding]
-        batch = [request for request, kind in zip(decoding, kinds, strict=True) if kind == kinds[0]]
-        del batch[self.executor.max_logit_rows :]
+        kind = decoding[0].kind
+        batch = [request for request in decoding if request.kind == kind][: self.executor.max_logit_rows]
         if len(batch) < len(decoding):
             self._running = [request for request in self._running if request not in batch] + batch
         return batch
@@ -204,10 +211,9 @@ class Scheduler:
 
     def _release(self, request: Request) -> None:
         """An unfinished request queues again when its reader comes back."""
-        self._running = [other for other in self._running if other is not request]
-        self.slots.release(request)
         request.drop_in_flight()
-        request.queued = False
+        self.slots.release(request)
+        self._running = [other for other in self._running if other is not request]
 
     def _shrink(self) -> None:
         self._retire()
@@ -215,17 +221,20 @@ class Scheduler:
             self.pipeline.drain()
             self.slots.forget_variant(self._unused_variants.pop())
         if not self._running:
-            self._untidy = False
+            self.untidy = False
             if (count := self.slots.shrunk_count()) < len(self.slots.all):
                 self.pipeline.drain()
                 self.slots.shrink(count)
 
     def _recover(self, error: BaseException) -> bool:
-        """Forgets all that the device held. Says whether the error went to the requests whose work raised it."""
+        """Forgets all that the device held. Says whether the error was some requests' own, and so is handled."""
         involved, self.pipeline.involved = self.pipeline.involved, ()
         for request in involved:
-            if isinstance(error, Exception):
+            if isinstance(error, Exception) and len(involved) == 1:
                 request.error = error
+            elif isinstance(error, Exception):  # any one of them may be the cause, or the size of the step
+                _logger.info("A shared step failed, so a request runs again alone: %r", error)
+                request.alone = True
             elif request.constraint:  # it may or may not have seen the last token
                 request.error = LiteRtLmError("Another caller was interrupted while running this request; try again.")
         running, self._running = self._running, []
@@ -235,16 +244,11 @@ class Scheduler:
             if generated:
                 request.check_finished()
             request.drop_in_flight()
-            request.queued = request in self._waiting
         self.pipeline.unread.clear()
         self.slots.forget()
         with contextlib.suppress(Exception):  # a device that is lost for good says so on the next call
             self.executor.reset()
         return bool(involved) and isinstance(error, Exception)
-
-
-def _paused(request: Request) -> bool:
-    return len(request.tokens) - request.read >= _UNREAD_LIMIT
 
 
 def _disown_after_fork() -> None:

@@ -11,7 +11,7 @@ from litert_lm.runtime.request import Owner, Request
 
 _logger = logging.getLogger(__name__)
 
-_WORTH_COPYING = 8  # tokens
+_WORTH_REUSING = 8  # tokens of another session's
 _WORTH_WAITING_FOR = 32  # tokens that another request is about to prefill
 
 
@@ -50,7 +50,7 @@ class Slots:
     def __init__(self, executor: Executor, limit: int, *, share_prefixes: bool, clear: bool) -> None:
         self._executor = executor
         self._limit = limit
-        self._fits = limit  # the most that memory allowed when last tried
+        self._fits = limit  # more than this did not fit when last tried
         self._share_prefixes = share_prefixes
         self._clear = clear
         self._clock = itertools.count(1)
@@ -77,9 +77,9 @@ class Slots:
             try:
                 self._executor.resize_slots(count + extra)
             except OutOfMemoryError:
+                self._fits = count + extra - 1
                 extra //= 2
-                self._fits = count + extra
-                _logger.info("Memory is short, so at most %d sequences run at once.", self._fits)
+                _logger.info("Memory does not allow %d cache slots, so requests may wait.", self._fits + 1)
             else:
                 self.all += [Slot(index) for index in range(count, count + extra)]
                 return
@@ -97,8 +97,11 @@ class Slots:
             if slot.index >= count:
                 source, slot.index = slot.index, vacant.pop()
                 self._executor.copy_slot(source, slot.index, len(slot.tokens))
-        self._executor.resize_slots(count)
         self.all = sorted(ranked[:count], key=lambda slot: slot.index)
+        try:
+            self._executor.resize_slots(count)
+        except OutOfMemoryError:  # the smaller slots are made before the others are freed
+            self.all += [Slot(index) for index in range(count, len(ranked))]
         self._fits = self._limit
 
     def acquire(self, request: Request) -> bool:
@@ -112,7 +115,7 @@ class Slots:
         usable.update((slot, self._usable(slot.contents(), slot.high_water, request)) for slot in related)
         best = max(usable, key=usable.__getitem__)
         for other in (slot.request for slot in related):
-            if other and other.cursor < (prefilled := len(other.tokens) - 1):
+            if other and not other.paused and other.cursor < (prefilled := len(other.tokens) - 1):
                 coming = self._usable(other.tokens[:prefilled], prefilled, request)
                 if coming >= usable[best] + _WORTH_WAITING_FOR:
                     return False
@@ -122,8 +125,8 @@ class Slots:
         if target is None:
             idle = (slot for slot in self.all if slot.request is None)
             target = min(idle, key=lambda slot: (not slot.free, slot.last_used))
-        cursor = usable[target]
-        if usable[best] >= cursor + _WORTH_COPYING:
+        cursor = usable[target] if target.owner is request.owner or usable[target] >= _WORTH_REUSING else 0
+        if usable[best] >= cursor + _WORTH_REUSING:
             cursor, target.high_water = usable[best], best.high_water
             self._executor.copy_slot(best.index, target.index, cursor)
         elif not cursor and target.high_water and self._clear:

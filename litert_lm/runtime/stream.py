@@ -108,8 +108,9 @@ class TextStream:
         """Returns the text that was held back."""
         self.finish_reason = reason
         self.request.cancelled = True
-        if self._timer:
-            self._timer.end()
+        timer, self._timer = self._timer, None
+        if timer:
+            timer.end()
         return self._holdback.flush() if self._holdback else ""
 
 
