@@ -84,6 +84,14 @@ def gated_halves(rng, x):
     return build.mul(build.narrow(both, 0, 70), build.unary("gelu_tanh", build.narrow(both, 70, 70)))
 
 
+def feed_forward(make, rng, x):
+    """Wide enough that the gate packs its output for the next product."""
+    x = build.rms_norm(x, gain(rng, x.size), 1e-6)
+    return product(
+        make, 21, rng, build.mul(build.unary("silu", product(make, 2080, rng, x)), product(make, 2080, rng, x))
+    )
+
+
 def sandwich(make, rng, x):
     """Gemma's norm, residual and norm before a product, with the sum needed again after it."""
     width = x.size
@@ -203,6 +211,10 @@ CASES = [
     Case("linear-per-head", 30, head_wise, (1, 5, 30), shortcuts=True),
     Case("gate-silu", 96, partial(gated, "silu", FORMATS["bfloat16"]), EVERY_KERNEL, shortcuts=True),
     Case("gate-halves", 64, gated_halves, EVERY_KERNEL, shortcuts=True),
+    *(
+        Case(f"feed-forward-{name}", 64, partial(feed_forward, FORMATS[name]), (1, 11), shortcuts=True)
+        for name in ("int2", "int4-64-offsets")
+    ),
     Case("norms-aligned", 160, partial(sandwich, INT4), (1, 3, 70), shortcuts=True),
     Case("norms-odd", 1031, partial(sandwich, F32), (1, 3)),
     Case("norms-past-float16", 64, partial(sandwich, FORMATS["float16"]), (1, 70), magnitude=1e5, shortcuts=True),

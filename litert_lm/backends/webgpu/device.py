@@ -7,6 +7,7 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,6 +41,7 @@ class Capabilities:
     kind: str  # "DiscreteGPU", "IntegratedGPU", "CPU" or "Unknown"
     shared_bytes: int
     max_threads: int
+    max_buffers: int
     max_buffer_bytes: int
     fast_int8: bool
     matrix: tuple[int, int] | None  # see Driver.matrix_shape
@@ -58,6 +60,7 @@ class Device:
             kind=info["adapter_type"],
             shared_bytes=limits["max-compute-workgroup-storage-size"],
             max_threads=min(limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"]),
+            max_buffers=limits["max-storage-buffers-per-shader-stage"],
             # Kernels index with 32 bits, and some drivers take those as signed.
             max_buffer_bytes=min(limits["max-buffer-size"], limits["max-storage-buffer-binding-size"], 2**31 - 16),
             fast_int8=info["backend_type"] != "Metal",
@@ -133,21 +136,23 @@ class Device:
         """Each kernel's pipeline and bind group layout. They are compiled once for the device."""
         with self._compiling, self.typed_errors():
             missing = {kernel.source: kernel for kernel in kernels if kernel.source not in self._pipelines}
-            layouts = [self._layout(kernel) for kernel in missing.values()]
-            wrapped = [self.gpu.create_pipeline_layout(bind_group_layouts=[layout]) for layout in layouts]
-            compiled = self.driver.compile(
-                self.gpu, list(zip(missing, wrapped, strict=True)), threads or os.cpu_count() or 1
-            )
-            self._pipelines.update(zip(missing, zip(compiled, layouts, strict=True), strict=True))
+            if missing:
+                with ThreadPoolExecutor(threads or os.cpu_count(), "litert-lm compile") as pool:
+                    self._pipelines.update(zip(missing, pool.map(self._compile, missing.values()), strict=True))
         return [self._pipelines[kernel.source] for kernel in kernels]
 
-    def _layout(self, kernel: Kernel) -> Any:
+    def _compile(self, kernel: Kernel) -> tuple[Any, Any]:
         compute = self.driver.api.ShaderStage.COMPUTE
         entries = [
             {"binding": index, "visibility": compute, "buffer": {"type": kind}}
             for index, kind in enumerate(kernel.bindings.values())
         ]
-        return self.gpu.create_bind_group_layout(entries=entries)
+        layout = self.gpu.create_bind_group_layout(entries=entries)
+        pipeline = self.gpu.create_compute_pipeline(
+            layout=self.gpu.create_pipeline_layout(bind_group_layouts=[layout]),
+            compute={"module": self.driver.shader_module(self.gpu, kernel.source)},
+        )
+        return pipeline, layout
 
     def bind_group(self, layout: Any, buffers: Iterable[Any]) -> Any:
         entries = [{"binding": index, "resource": {"buffer": buffer}} for index, buffer in enumerate(buffers)]

@@ -2,13 +2,15 @@
 
 Both have wgpu-py's API over the C API of webgpu.h. Decoding is bound by the host, so the calls that happen for each
 dispatch go to the C layer directly. This is the only file that does, and the reason for the version pins.
+
+Both compile without their own index checks, which cost a tenth of prefill on wgpu and a quarter on Dawn. Kernels need
+none: shapes are checked when the graph is built, and every index that comes from data is clamped.
 """
 
 import abc
 import contextlib
 import importlib
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +35,7 @@ class Driver(abc.ABC):
     def __init__(self, package: str, backend: str) -> None:
         self.api = importlib.import_module(package)
         self._extras = importlib.import_module(f"{package}.backends.{backend}.extras")
+        self._backend = importlib.import_module(f"{package}.backends.{backend}._api")
         c_layer = importlib.import_module(f"{package}.backends.{backend}._ffi")
         self._ffi, self._lib = c_layer.ffi, c_layer.lib
 
@@ -42,6 +45,10 @@ class Driver(abc.ABC):
     def matrix_shape(self, adapter: Any) -> tuple[int, int] | None:
         """(side, subgroup size) of the square f16 matrices, with f32 sums, that a subgroup can multiply."""
         return None
+
+    def timestamp_nanoseconds(self, device: Any) -> float:
+        """How long one tick of a timestamp query is."""
+        return 1.0
 
     @staticmethod
     def command(pipeline: Any, bind_group: Any, grid: tuple[int, int, int]) -> Command:
@@ -57,9 +64,8 @@ class Driver(abc.ABC):
             set_bind_group(handle, 0, bind_group, 0, null)
             dispatch(handle, x, y, z)
 
-    @abc.abstractmethod
-    def compile(self, device: Any, shaders: Sequence[tuple[str, Any]], threads: int) -> list[Any]:
-        """A pipeline for each (source, layout), made in parallel."""
+    def shader_module(self, device: Any, source: str) -> Any:
+        return device.create_shader_module(code=source)
 
     @abc.abstractmethod
     def submit(self, device: Any, command_buffer: Any, staging: Any | None) -> Callable[[], np.ndarray] | None:
@@ -79,13 +85,19 @@ class Wgpu(Driver):
     def _store_status(self, status: int, message: Any, destination: Any, unused: Any) -> None:
         self._ffi.cast("int *", destination)[0] = status
 
-    def compile(self, device: Any, shaders: Sequence[tuple[str, Any]], threads: int) -> list[Any]:
-        def compile_one(shader: tuple[str, Any]) -> Any:
-            module = device.create_shader_module(code=shader[0])
-            return device.create_compute_pipeline(layout=shader[1], compute={"module": module})
+    def timestamp_nanoseconds(self, device: Any) -> float:
+        return self._lib.wgpuQueueGetTimestampPeriod(device.queue._internal)
 
-        with ThreadPoolExecutor(threads) as pool:
-            return list(pool.map(compile_one, shaders))
+    def shader_module(self, device: Any, source: str) -> Any:
+        ffi, text = self._ffi, source.encode()
+        characters = ffi.from_buffer(text)
+        code = ffi.new(
+            "WGPUShaderSourceWGSL *", [[ffi.NULL, self._lib.WGPUSType_ShaderSourceWGSL], [characters, len(text)]]
+        )
+        descriptor = ffi.new("WGPUShaderModuleDescriptor *", [ffi.addressof(code, "chain")])
+        checks = self._lib.WGPUShaderRuntimeChecks_None
+        handle = self._backend.libf.wgpuDeviceCreateShaderModuleTrusted(device._internal, descriptor, checks)
+        return self._backend.GPUShaderModule("", handle, device)
 
     def submit(self, device: Any, command_buffer: Any, staging: Any | None) -> Callable[[], np.ndarray] | None:
         ffi, lib = self._ffi, self._lib
@@ -131,6 +143,8 @@ class Dawn(Driver):
                     "vulkan_enable_f16_on_nvidia",
                     "use_vulkan_memory_model",
                     "disable_workgroup_init",
+                    "disable_robustness",
+                    "disable_polyfills_on_integer_div_and_mod",
                 ],
                 disable_toggles=["timestamp_quantization"],
             )
@@ -146,16 +160,6 @@ class Dawn(Driver):
             and config["min_subgroup_size"] == config["max_subgroup_size"]
         ]
         return max(shapes, default=None)
-
-    def compile(self, device: Any, shaders: Sequence[tuple[str, Any]], threads: int) -> list[Any]:
-        # Dawn compiles on its own threads, so `threads` only bounds how many are under way.
-        promises = []
-        for source, layout in shaders:
-            if len(promises) >= threads:
-                promises[-threads].sync_wait()
-            module = device.create_shader_module(code=source)
-            promises.append(device.create_compute_pipeline_async(layout=layout, compute={"module": module}))
-        return [promise.sync_wait() for promise in promises]
 
     def submit(self, device: Any, command_buffer: Any, staging: Any | None) -> Callable[[], np.ndarray] | None:
         device.queue.submit([command_buffer])

@@ -46,6 +46,8 @@ class Lowering:
         self.views: dict[Value, View] = {}
         # Attention that has run, but whose splits are not merged: (the partial results, how many splits).
         self.unmerged: dict[Value, tuple[Scratch, int]] = {}
+        # Values that exist only packed for the one int8 product that reads them.
+        self.packed: dict[Value, dict[str, Scratch]] = {}
         self.written: set[Value] = set()
         self.embeddings: Scratch | None = None
         self.output: Storage | Scratch | None = None
@@ -55,9 +57,12 @@ class Lowering:
             assert graph.embeddings
             self.embeddings = self.allocate(unreshaped(graph.embeddings))
         values = graph.schedule(output=kind.logits, embeddings_given=kind.embeddings_given)
+        lowered = set()
         for value in values:
             if isinstance(value.op, ops.Linear):
-                products.lower(self, patterns.products[value])
+                if (product := patterns.products[value]) not in lowered:
+                    products.lower(self, product)
+                    lowered.add(product)
             elif isinstance(value.op, ops.Attention):
                 attention.lower(self, value)
         for value in values:

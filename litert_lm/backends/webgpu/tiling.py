@@ -18,6 +18,7 @@ class MatvecTile(NamedTuple):
     column_lanes: int
     depth: int
     tokens: int
+    operand: str = "f32"
 
 
 class MatmulTile(NamedTuple):
@@ -85,33 +86,39 @@ class Tiler:
             return self._matvec(format, weight_rows, rows, gated)
         return self._matmul(format, weight_rows, rows, gated)
 
-    def _matvec(self, format: Format, weight_rows: int, rows: int, gated: bool) -> MatvecTile:
-        tokens = min(rows, 8)
-        depth = 2 if format.bits > 8 or (weight_rows < 32 * self.enough_groups and tokens == 1) else 4
-        threads = min(THREADS, self.device.shared_bytes // (5 * depth * tokens))
-        column_lanes = 8 if weight_rows >= 32 * self.enough_groups else 4
-        k_lanes = ceil_div(format.blocks, ceil_div(format.blocks, threads // column_lanes))
-        return MatvecTile(k_lanes, column_lanes, depth, tokens)
+    def _uses_int8(self, format: Format) -> bool:
+        wanted = self.device.fast_int8 if self.options.int8_activations is None else self.options.int8_activations
+        return (
+            wanted and not self.options.exact and bool(format.scales) and not (format.splits_blocks and format.offsets)
+        )
 
-    def fuses_source(self, format: Format, weight_rows: int, tile: MatvecTile, words_read: int) -> bool:
+    def _matvec(self, format: Format, weight_rows: int, rows: int, gated: bool) -> MatvecTile:
+        tokens, int8 = min(rows, 8), self._uses_int8(format)
+        wide = weight_rows >= 32 * self.enough_groups
+        depth = 2 if format.bits > 8 or (not wide and tokens == 1) else 4
+        column_lanes = 16 if gated and int8 and depth == 4 else 8 if wide or format.blocks <= 64 else 2
+        threads = min(self.device.max_threads, 576, self.device.shared_bytes // (6 * depth * tokens))
+        k_lanes = ceil_div(format.blocks, ceil_div(format.blocks, threads // column_lanes))
+        return MatvecTile(k_lanes, column_lanes, depth, tokens, "i8" if int8 else "f32")
+
+    def fuses_source(self, format: Format, weight_rows: int, tile: MatvecTile | MatmulTile, words_read: int) -> bool:
         """Whether every workgroup should compute the input row for itself, to spare a dispatch."""
+        if not isinstance(tile, MatvecTile) or tile.tokens > 1:
+            return False
         groups = ceil_div(weight_rows, tile.column_lanes * tile.depth)
         threads = tile.k_lanes * tile.column_lanes
-        shared = format.blocks * 144 + (threads + tile.column_lanes) * tile.depth * 4 + threads * 4 + 256
-        return (
-            tile.tokens == 1
-            and shared <= self.device.shared_bytes
-            and groups * words_read <= 2**16 * self.enough_groups
-        )
+        shared = format.blocks * 184 + (threads + tile.column_lanes) * tile.depth * 4 + threads * 4 + 512
+        return shared <= self.device.shared_bytes and groups * words_read <= 2**16 * self.enough_groups
 
     def _matmul(self, format: Format, weight_rows: int, rows: int, gated: bool) -> MatmulTile:
         if self._matrix:
             side, subgroup_size = self._matrix
-            return MatmulTile("f16", 8 * side, 8 * side, 4 * side, 2 * side, 2, side=side, subgroup_size=subgroup_size)
-        wanted = self.device.fast_int8 if self.options.int8_activations is None else self.options.int8_activations
-        if wanted and not self.options.exact and format.scales and not format.splits_blocks:
-            return MatmulTile("i8", 64, 64, 8, 4, 2)
-        return MatmulTile("f32", 64, 64, 8, 4, 1, padding=int(self.device.shared_bytes > 2**14))
+            tile = MatmulTile("f16", 8 * side, 8 * side, 2 * side, 4 * side, 2, side=side, subgroup_size=subgroup_size)
+        elif self._uses_int8(format):
+            tile = MatmulTile("i8", 64, 64, 8, 4, 2)
+        else:
+            tile = MatmulTile("f32", 64, 64, 8, 4, 1, padding=int(self.device.shared_bytes > 2**14))
+        return tile
 
     def attend_row(self, layout: CacheLayout, query_heads: int, rows: int, reach: int) -> AttendRowTile:
         visible = min(layout.window or reach, reach)

@@ -42,4 +42,7 @@ fn power(x: f32, y: f32) -> f32 {
   return pow(abs(x), y) * select(1.0, -1.0, x < 0.0 && fract(y * 0.5) == 0.5);
 }
 fn floor_div_f32(a: f32, b: f32) -> f32 { return floor(a / b); }
-fn floor_div_i32(a: i32, b: i32) -> i32 { return a / b - i32(a / b * b != a && (a < 0) != (b < 0)); }
+fn floor_div_i32(a: i32, b: i32) -> i32 {
+  if b == 0 || b == -1 { return a * b; }
+  return a / b - i32(a / b * b != a && (a < 0) != (b < 0));
+}

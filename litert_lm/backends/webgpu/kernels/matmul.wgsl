@@ -4,6 +4,7 @@
 // Each round stages `blocks` blocks of both operands in shared memory as [vector][row], while the next ones load.
 // With splits, z picks a share of the blocks, and the output is [row][split][column] for a later sum.
 #from "common.wgsl" import reader, multiply_add
+#from "int8.wgsl" import products
 #set row_lanes = tile.rows // tile.row_depth
 #set column_lanes = tile.columns // tile.column_depth
 #set threads = row_lanes * column_lanes
@@ -18,7 +19,7 @@
 #set ragged = format.blocks % tile.blocks != 0
 #set x_stride = tile.rows + tile.padding
 #set uses_constants = false
-#set stores_quads = false
+#set stores = "floats"
 #include "math.wgsl"
 #include "weight.wgsl"
 #include "product_output.wgsl"
@@ -26,15 +27,12 @@
 var<workgroup> x_tile: array<{{ vector_type }}, {{ tile.blocks * vectors * x_stride }}>;
 var<workgroup> weight_tile: array<{{ vector_type }}, {{ tile.blocks * vectors * tile.columns }}>;
 #if int8
-#set factor_type = "vec2f" if format.offsets else "f32"
+{{ products(format) }}
 var<storage, read> x: array<vec4u>;
 var<storage, read> factors: array<vec2f>;
-var<workgroup> x_factors: array<{{ factor_type }}, {{ tile.blocks * tile.rows }}>;
-var<workgroup> weight_factors: array<{{ factor_type }}, {{ tile.blocks * tile.columns }}>;
+var<workgroup> x_tile_factors: array<InputFactors, {{ tile.blocks * tile.rows }}>;
+var<workgroup> weight_tile_factors: array<WeightFactors, {{ tile.blocks * tile.columns }}>;
 fn x_quad(row: u32, vector: u32) -> vec4u { return x[row * BLOCKS * 2u + min(vector, BLOCKS * 2u - 1u)]; }
-fn dot_bytes(a: vec4u, b: vec4u, sum: i32) -> i32 {
-  return sum + dot4I8Packed(a.x, b.x) + dot4I8Packed(a.y, b.y) + dot4I8Packed(a.z, b.z) + dot4I8Packed(a.w, b.w);
-}
 #else
 {{ reader("x", format.columns, ragged or format.columns % 32 != 0) }}
 {{ multiply_add() }}
@@ -91,22 +89,17 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     x_tile[x_item{{ j }} % {{ tile.blocks * vectors }}u * {{ x_stride }}u + x_item{{ j }} / {{ tile.blocks * vectors }}u] = next_x{{ j }};
     #endfor
     #for j in range(factor_loads)
-    x_factors[factor_item{{ j }} % {{ tile.blocks }}u * {{ tile.rows }}u + factor_item{{ j }} / {{ tile.blocks }}u] = next_factor{{ j }}{{ ".x" if not format.offsets }};
+    x_tile_factors[factor_item{{ j }} % {{ tile.blocks }}u * {{ tile.rows }}u + factor_item{{ j }} / {{ tile.blocks }}u] = input_factors(next_factor{{ j }});
     #endfor
     #for j in range(weight_loads)
     if thread + {{ j * threads }}u < {{ tile.columns * tile.blocks }}u {
       let part = weight_item{{ j }} % {{ tile.blocks }}u;
       #for v in range(vectors)
       weight_tile[(part * {{ vectors }}u + {{ v }}u) * {{ tile.columns }}u + tile_column{{ j }}] =
-        #if int8
-        vec4u({% for quad in range(4 * v, 4 * v + 4) %}bytes_{{ quad }}(next_block{{ j }}), {% endfor %});
-        #else
-        values_{{ v }}(next_block{{ j }});
-        #endif
+        {{ "weight_bytes" if int8 else "values" }}_{{ v }}(next_block{{ j }});
       #endfor
       #if int8
-      weight_factors[part * {{ tile.columns }}u + tile_column{{ j }}] =
-        {{ factor_type }}(next_block{{ j }}.scale.x / {{ 2 ** (8 - format.bits) }}.0{{ ", next_block%d.offset.x" % j if format.offsets }});
+      weight_tile_factors[part * {{ tile.columns }}u + tile_column{{ j }}] = weight_factors(next_block{{ j }});
       #endif
     }
     #endfor
@@ -123,7 +116,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
       let w{{ n }}_{{ v }} = weight_tile[(at * {{ step_vectors }}u + {{ v }}u) * {{ tile.columns }}u + {{ n * column_lanes }}u + column_lane];
       #endfor
       #if int8
-      let w{{ n }}_factor = weight_factors[at * {{ tile.columns }}u + {{ n * column_lanes }}u + column_lane];
+      let w{{ n }}_factor = weight_tile_factors[at * {{ tile.columns }}u + {{ n * column_lanes }}u + column_lane];
       #endif
       #endfor
       #for m in range(tile.row_depth)
@@ -132,15 +125,13 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         let x{{ v }} = x_tile[(at * {{ step_vectors }}u + {{ v }}u) * {{ x_stride }}u + {{ m * row_lanes }}u + row_lane];
         #endfor
         #if int8
-        let x_factor = x_factors[at * {{ tile.rows }}u + {{ m * row_lanes }}u + row_lane];
+        let x_factor = x_tile_factors[at * {{ tile.rows }}u + {{ m * row_lanes }}u + row_lane];
         #endif
         #for n in range(tile.column_depth)
         #if not int8
         sum{{ m }}_{{ n }} = multiply_add(x0, w{{ n }}_0, sum{{ m }}_{{ n }});
-        #elif format.offsets
-        sum{{ m }}_{{ n }} += dot(vec2f(f32(dot_bytes(x1, w{{ n }}_1, dot_bytes(x0, w{{ n }}_0, 0))), 1.0), x_factor * w{{ n }}_factor);
         #else
-        sum{{ m }}_{{ n }} = fma(f32(dot_bytes(x1, w{{ n }}_1, dot_bytes(x0, w{{ n }}_0, 0))), x_factor * w{{ n }}_factor, sum{{ m }}_{{ n }});
+        sum{{ m }}_{{ n }} = add_block(sum{{ m }}_{{ n }}, x0, x1, x_factor, w{{ n }}_0, w{{ n }}_1, w{{ n }}_factor);
         #endif
         #endfor
       }

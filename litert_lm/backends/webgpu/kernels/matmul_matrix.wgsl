@@ -17,7 +17,7 @@
 #set share = ceil_div(ceil_div(format.blocks, tile.blocks), tile.splits) * tile.blocks
 #set sum_stride = tile.column_depth // 4 + 1
 #set uses_constants = false
-#set stores_quads = true
+#set stores = "quads"
 #include "math.wgsl"
 #include "weight.wgsl"
 #include "product_output.wgsl"

@@ -1,26 +1,37 @@
 // A matrix product for one row or a few, which reads each weight once. With `source`, it first computes its one input
-// row as row_source.wgsl describes.
+// row as row_source.wgsl describes. With `packs_for`, it leaves its output packed for the next int8 product.
 //
 // Threads form a grid of `k_lanes` by `column_lanes`. A thread takes every `k_lanes`th block of `depth` weight rows,
 // and multiplies them by `tokens` input rows. The lanes' sums then meet in shared memory.
 #from "common.wgsl" import reader, folded, multiply_add
 #import "row_source.wgsl" as row_source
+#import "int8.wgsl" as int8
 #set threads = tile.k_lanes * tile.column_lanes
 #set halves = 2 if target.gate else 1
 #set columns = tile.column_lanes * tile.depth // halves
 #set uses_constants = source and (source.norm or source.branch_norm)
-#set scales_late = format.scales and not format.offsets and not format.splits_blocks and tile.tokens < 4
+#set bytes = tile.operand == "i8"
+#set scales_late = not bytes and format.scales and not format.offsets and not format.splits_blocks and tile.tokens < 4
 #set lane_stride = tile.k_lanes + 1 - tile.k_lanes % 2
-#set stores_quads = false
+#set stores = "bytes" if target.packs_for else "floats"
 #include "math.wgsl"
 #include "weight.wgsl"
 #include "product_output.wgsl"
-{{ multiply_add() }}
+{{ int8.products(format) if bytes else multiply_add() }}
 
 #if source
 {{ row_source.declarations(source, threads) }}
 // A spare quad after each block spreads the blocks over the memory banks.
 var<workgroup> staged: array<vec4f, {{ format.blocks * 9 }}>;
+#if bytes
+fn staged_quad(block: u32, quad: u32) -> vec4f { return staged[block * 9u + quad]; }
+{{ int8.packer("pack_input", format.bits, "staged_quad") }}
+var<workgroup> staged_bytes: array<u32, {{ format.blocks * 8 }}>;
+var<workgroup> staged_factors: array<InputFactors, BLOCKS>;
+#endif
+#elif bytes
+var<storage, read> x: array<vec4u>;
+var<storage, read> factors: array<vec2f>;
 #else
 {{ reader("x", format.columns, format.columns % 32 != 0) }}
 #endif
@@ -34,6 +45,15 @@ fn lanes_total(index: u32) -> f32 {
   #endfor
   return (total.x + total.y) + (total.z + total.w);
 }
+
+#if target.packs_for
+var<storage, read_write> output_factors: array<vec2f>;
+var<workgroup> results: array<f32, {{ tile.tokens * columns }}>;
+fn result_quad(block: u32, quad: u32) -> vec4f {
+  return vec4f({% for i in range(4) %}results[block * 32u + quad * 4u + {{ i }}u], {% endfor %});
+}
+{{ int8.packer("pack_output", target.packs_for, "result_quad") }}
+#endif
 
 @compute @workgroup_size({{ threads }})
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
@@ -64,9 +84,45 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
   }
   #endif
   workgroupBarrier();
+  #if bytes
+  #for first in range(0, format.blocks * 8, threads)
+  if thread + {{ first }}u < BLOCKS * 8u {
+    let at = thread + {{ first }}u;
+    let word = pack_input(at);
+    staged_bytes[at] = word.bytes;
+    if at % 8u == 0u { staged_factors[at / 8u] = input_factors(word.factors); }
+  }
+  #endfor
+  workgroupBarrier();
+  #endif
   #endif
 
   {{ "loop" if tile.k_lanes < format.blocks }} {
+    #if bytes
+    #for r in range(tile.depth)
+    let low{{ r }} = weight_bytes_0(block{{ r }});
+    let high{{ r }} = weight_bytes_1(block{{ r }});
+    let factors{{ r }} = weight_factors(block{{ r }});
+    #endfor
+    #for t in range(tile.tokens)
+    {
+      #if source
+      #for half in range(2)
+      let x{{ half }} = vec4u({% for i in range(4) %}staged_bytes[block * 8u + {{ 4 * half + i }}u], {% endfor %});
+      #endfor
+      let x_factors = staged_factors[block];
+      #else
+      let at = (first_row + {{ t }}u) * BLOCKS + block;
+      let x0 = x[2u * at];
+      let x1 = x[2u * at + 1u];
+      let x_factors = input_factors(factors[at]);
+      #endif
+      #for r in range(tile.depth)
+      sum{{ r }}_{{ t }} = add_block(sum{{ r }}_{{ t }}, x0, x1, x_factors, low{{ r }}, high{{ r }}, factors{{ r }});
+      #endfor
+    }
+    #endfor
+    #else
     #set into = "unscaled" if scales_late else "sum"
     #for r in range(tile.depth) if scales_late
     #for t in range(tile.tokens)
@@ -95,6 +151,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     sum{{ r }}_{{ t }} += unscaled{{ r }}_{{ t }} * block{{ r }}.scale.x;
     #endfor
     #endfor
+    #endif
     #if tile.k_lanes < format.blocks
     block += {{ tile.k_lanes }}u;
     if block >= BLOCKS { break; }
@@ -115,8 +172,21 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     let token = (thread + {{ first }}u) / {{ columns }}u;
     let column = (thread + {{ first }}u) % {{ columns }}u;
     let index = token * {{ columns * halves }}u + column;
-    store_product(first_row + token, first_column + column, lanes_total(index)
-      {{- ", lanes_total(index + %du)" % columns if target.gate }});
+    #set totals = "lanes_total(index)" ~ (", lanes_total(index + %du)" % columns if target.gate else "")
+    #if target.packs_for
+    results[thread + {{ first }}u] = finish(first_column + column, {{ totals }});
+    #else
+    store_product(first_row + token, first_column + column, {{ totals }});
+    #endif
   }
   #endfor
+  #if target.packs_for
+  workgroupBarrier();
+  for (var at = thread; at < {{ tile.tokens * columns // 4 }}u && first_column < OUTPUTS; at += {{ threads }}u) {
+    let word = pack_output(at);
+    let index = ((first_row + at / {{ columns // 4 }}u) * OUTPUTS + first_column) / 4u + at % {{ columns // 4 }}u;
+    output[index] = word.bytes;
+    if at % 8u == 0u { output_factors[index / 8u] = word.factors; }
+  }
+  #endif
 }

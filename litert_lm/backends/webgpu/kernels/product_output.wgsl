@@ -1,10 +1,10 @@
 // The end of every matrix product: bias, gate and store.
 //
 // A gated matrix has two halves, and column c of the output is `activation(one half's row c) * the other's row c`.
-#set aligned = stores_quads and target.columns % 4 == 0 and target.first_column % 4 == 0 and target.stride % 4 == 0
+#set aligned = stores == "quads" and target.columns % 4 == 0 and target.first_column % 4 == 0 and target.stride % 4 == 0
 
 const OUTPUTS = {{ target.columns }}u;
-var<storage, read_write> output: array<{{ "vec4f" if aligned else "f32" }}>;
+var<storage, read_write> output: array<{{ "vec4f" if aligned else "u32" if stores == "bytes" else "f32" }}>;
 #if target.bias is not none or uses_constants
 var<storage, read> constants: array<vec4f>;
 #endif
@@ -31,7 +31,7 @@ fn finish(column: u32, sum: f32{{ ", gated: f32" if target.gate }}) -> f32 {
   #endif
 }
 
-#if stores_quads
+#if stores == "quads"
 fn store_products(row: u32, column: u32, sums: vec4f{{ ", gated: vec4f" if target.gate }}) {
   let at = row * {{ target.stride }}u + {{ target.first_column }}u + column;
   let results = vec4f({% for i in range(4) %}finish(column + {{ i }}u, sums[{{ i }}]{{ ", gated[%d]" % i if target.gate }}), {% endfor %});
@@ -41,7 +41,7 @@ fn store_products(row: u32, column: u32, sums: vec4f{{ ", gated: vec4f" if targe
   for (var i = 0u; i < 4u && column + i < OUTPUTS; i++) { output[at + i] = results[i]; }
   #endif
 }
-#else
+#elif stores == "floats"
 fn store_product(row: u32, column: u32, sum: f32{{ ", gated: f32" if target.gate }}) {
   if column >= OUTPUTS { return; }
   output[row * {{ target.stride }}u + {{ target.first_column }}u + column] = finish(column, sum{{ ", gated" if target.gate }});

@@ -76,19 +76,4 @@ fn values_{{ quad }}(block: Block) -> vec4f {
   return codes_{{ quad }}(block)
     {{- " * block.scale[%d]" % (quad // 4) if format.scales }}{{ " + block.offset[%d]" % (quad // 4) if format.offsets }};
 }
-#if format.scales
-// The same codes as four signed bytes, times 2^(8 - bits).
-fn bytes_{{ quad }}(block: Block) -> u32 {
-  #if format.bits == 8
-  return {{ word(first) }};
-  #elif format.bits == 4
-  let codes = extractBits({{ word(first) }}, {{ quad % 2 * 16 }}u, 16u);
-  let pairs = (codes | (codes << 8u)) & 0x00ff00ffu;
-  return ((pairs << 4u) | (pairs << 8u)) & 0xf0f0f0f0u;
-  #else
-  let codes = extractBits({{ word(first) }}, {{ quad % 4 * 8 }}u, 8u);
-  return ((codes << 6u) | (codes << 12u) | (codes << 18u) | (codes << 24u)) & 0xc0c0c0c0u;
-  #endif
-}
-#endif
 #endfor

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -29,53 +30,77 @@ class Target(NamedTuple):
     bias: int | None
     gate: str | None
     gate_half: int
+    packs_for: int = 0  # the bits of the weights that the output is packed for
 
 
 def lower(lowering: Lowering, product: Product) -> None:
-    first, gate = product.linears[0], product.gate
-    if (gate.result if gate else first) in lowering.views:
-        return
-    shards = lowering.resources.weights.place([weight_of(linear) for linear in product.linears])
-    format, (x,) = shards[0].format, operands(first)
-    count = x.size // format.columns
-    tiler = lowering.resources.tiler
-    tile = tiler.product(format, shards[0].rows, lowering.kind.rows * count, gate is not None)
-
-    private = lowering.patterns.fuse and set(lowering.patterns.users[x]) <= set(product.linears)
-    inputs = (rows.absorb if private else rows.plain)(lowering, x, format.columns)
-    operand = tile.operand if isinstance(tile, MatmulTile) else "f32"
-    memory: dict[str, Memory] = dict(inputs.memory)
-    source, constants = None, Constants()
-    if inputs.source.is_plain and operand == "f32":
-        pass
-    elif (
-        isinstance(tile, MatvecTile)
-        and len(shards) == 1
-        and tiler.fuses_source(format, shards[0].rows, tile, inputs.source.words_read)
-    ):
-        source, constants = inputs.source, inputs.constants
-    else:
-        memory = dict(rows.store(lowering, inputs, operand))
-
+    shards, tile = _place(lowering, product)
+    (x,), gate = operands(product.linears[0]), product.gate
+    count = x.size // shards[0].format.columns
     halves = 2 if gate else 1
-    width = sum(linear.shape[-1] for linear in product.linears) // halves
+    width = sum(shard.rows for shard in shards) // halves
     splits = tile.splits if isinstance(tile, MatmulTile) else 1
-    output = Scratch(count * splits * width)
-    bias = _stacked_bias(product)
+    memory, source, constants = _input(lowering, product, shards, tile)
+
     target = Target(0, 0, width, None, *((gate.activation, gate.half) if gate else (None, 0)))
-    if bias is not None:
+    if (bias := _stacked_bias(product)) is not None:
         target = target._replace(bias=constants.add(bias / np.float32(splits)))
+    makes_blocks = isinstance(tile, MatvecTile) and tile.column_lanes * tile.depth == 64 and width % 32 == 0
+    if gate and makes_blocks and len(memory) + len(shards[0].planes) + 3 <= lowering.resources.tiler.device.max_buffers:
+        target = target._replace(packs_for=_packed_for(lowering, gate.result))
+    output, factors = Scratch(width // 4 if target.packs_for else count * splits * width), Scratch(width // 16)
     for shard in shards:
         target = target._replace(columns=shard.rows // halves, first_column=shard.first_row)
-        bound = {**memory, **shard.planes, "constants": constants, "output": output}
+        bound = {**memory, **shard.planes, "constants": constants, "output": output, "output_factors": factors}
         lowering.emit(_dispatch(shard, target, tile, source, bound, count))
+
+    if gate and target.packs_for:
+        lowering.packed[gate.result] = {"x": output, "factors": factors}
+        return
     if splits > 1:
         output = generic.sum_splits(lowering, output, count, splits, width)
-
     offset = 0
     for result in [gate.result] if gate else product.linears:
         lowering.views[result] = View(output, count * width, offset)
         offset += result.size
+
+
+def _place(lowering: Lowering, product: Product) -> tuple[list[Shard], MatvecTile | MatmulTile]:
+    first = product.linears[0]
+    shards = lowering.resources.weights.place([weight_of(linear) for linear in product.linears])
+    vectors = lowering.kind.rows * first.size // first.shape[-1]
+    return shards, lowering.resources.tiler.product(shards[0].format, shards[0].rows, vectors, product.gate is not None)
+
+
+def _is_only_reader(lowering: Lowering, product: Product, x: Value) -> bool:
+    return lowering.patterns.fuse and set(lowering.patterns.users[x]) <= set(product.linears)
+
+
+def _packed_for(lowering: Lowering, value: Value) -> int:
+    """The bits of the one int8 product that reads the whole value as one vector, or 0."""
+    user = lowering.patterns.users[value][0]
+    reader = user and lowering.patterns.products.get(user)
+    if not reader or not _is_only_reader(lowering, reader, value):
+        return 0
+    shards, tile = _place(lowering, reader)
+    format = shards[0].format
+    return format.bits if tile.operand == "i8" and format.columns == value.size else 0
+
+
+def _input(
+    lowering: Lowering, product: Product, shards: list[Shard], tile: MatvecTile | MatmulTile
+) -> tuple[Mapping[str, Memory], rows.Source | None, Constants]:
+    """The input's buffers and, if the product is to compute the input itself, how."""
+    format, (x,) = shards[0].format, operands(product.linears[0])
+    if x in lowering.packed:
+        return lowering.packed[x], None, Constants()
+    inputs = (rows.absorb if _is_only_reader(lowering, product, x) else rows.plain)(lowering, x, format.columns)
+    if inputs.source.is_plain and tile.operand == "f32":
+        return inputs.memory, None, Constants()
+    fusable = lowering.patterns.fuse and len(shards) == 1
+    if fusable and lowering.resources.tiler.fuses_source(format, shards[0].rows, tile, inputs.source.words_read):
+        return inputs.memory, inputs.source, inputs.constants
+    return rows.store(lowering, inputs, tile.operand, format.bits), None, Constants()
 
 
 def _stacked_bias(product: Product) -> np.ndarray | None:

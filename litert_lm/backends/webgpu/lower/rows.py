@@ -79,14 +79,21 @@ def absorb(lowering: Lowering, value: Value, width: int) -> Rows:
     return Rows(source._replace(adds_residual=True), value.size // width, memory, constants)
 
 
-def store(lowering: Lowering, rows: Rows, operand: str) -> dict[str, Scratch]:
+def store(lowering: Lowering, rows: Rows, operand: str, bits: int = 0) -> dict[str, Scratch]:
     """Emits the rows' own dispatch, and returns its results under the names that a product binds them by."""
     width, blocks = rows.source.width, ceil_div(rows.source.width, 32)
     words = {"f32": width, "f16": blocks * 16, "i8": blocks * 8}[operand]
     output, factors = Scratch(rows.count * words), Scratch(rows.count * (2 * blocks if operand == "i8" else 1))
     quads = blocks * 8
     threads = ceil_div(quads, 32 * ceil_div(quads, THREADS)) * 32
-    program = kernel("rows", source=rows.source, threads=threads, operand=operand, rows_per_row=rows.count)
+    program = kernel(
+        "rows",
+        source=rows.source,
+        threads=threads,
+        operand=operand,
+        bits=bits * (operand == "i8"),
+        rows_per_row=rows.count,
+    )
     memory = {**rows.memory, "constants": rows.constants, "output": output, "factors": factors}
     stage = "merge" if rows.source.splits else "norm" if rows.source.norm else "pack"
     lowering.emit(Dispatch(f"{stage} {width}", program, memory, fold(rows.count)))

@@ -1,0 +1,74 @@
+// Products by int8 dot products. Inputs are rounded in blocks of 32, each with its factors: (scale, sum of the block).
+//
+// Narrow weight codes become bytes by a shift and a mask, which takes every second or fourth code of a word. So inputs
+// are packed in that same order, which depends on the `bits` of the weights that they will meet.
+
+// Declares `NAME(word)`, which packs one word from f32 blocks in shared memory. `quad` reads those by (block, quad).
+#macro packer(name, bits, quad)
+#set spread = 8 // bits
+struct {{ name }}_result { bytes: u32, factors: vec2f }
+fn {{ name }}(word: u32) -> {{ name }}_result {
+  var peaks = vec4f(1e-30);
+  var sums = vec4f();
+  #for q in range(8)
+  let quad{{ q }} = {{ quad }}(word / 8u, {{ q }}u);
+  peaks = max(peaks, abs(quad{{ q }}));
+  sums += quad{{ q }};
+  #endfor
+  let peak = max(max(peaks.x, peaks.y), max(peaks.z, peaks.w));
+  #for q in range(spread)
+  let near{{ q }} = {{ quad }}(word / 8u, word % 8u / {{ spread }}u * {{ spread }}u + {{ q }}u);
+  #endfor
+  #if spread == 1
+  let own = near0;
+  #elif spread == 2
+  let own = select(vec4f(near0.xz, near1.xz), vec4f(near0.yw, near1.yw), word % 2u == 1u);
+  #else
+  let own = vec4f(near0[word % 4u], near1[word % 4u], near2[word % 4u], near3[word % 4u]);
+  #endif
+  let bytes = (bitcast<vec4u>(vec4i(round(own * (127.0 / peak)))) & vec4u(255u)) << vec4u(0u, 8u, 16u, 24u);
+  // max and the conversion both drop a NaN, so the scale must carry it on.
+  let sum = dot(sums, vec4f(1.0));
+  let poison = select(0u, 0x7fc00000u, (bitcast<u32>(sum) & 0x7f800000u) == 0x7f800000u);
+  return {{ name }}_result(bytes.x | bytes.y | bytes.z | bytes.w, vec2f(bitcast<f32>(bitcast<u32>(peak / 127.0) | poison), sum));
+}
+#endmacro
+
+// Needs weight.wgsl.
+#macro products(format)
+#set spread = 8 // format.bits
+alias InputFactors = {{ "vec2f" if format.offsets else "f32" }};
+alias WeightFactors = {{ "vec2f" if format.offsets or format.splits_blocks else "f32" }};
+fn input_factors(factors: vec2f) -> InputFactors { return factors{{ "" if format.offsets else ".x" }}; }
+
+// Each code lands in the high bits of its byte, with its sign, and the scale makes up for that.
+fn weight_factors(block: Block) -> WeightFactors {
+  let scale = block.scale / {{ 2 ** (8 - format.bits) }}.0;
+  return {{ "vec2f(scale.x, block.offset.x)" if format.offsets else "scale" if format.splits_blocks else "scale.x" }};
+}
+#for half in range(2)
+fn weight_bytes_{{ half }}(block: Block) -> vec4u {
+  #if format.bits == 8
+  return block.part{{ half }};
+  #elif format.bits == 4
+  return (block.part0.{{ "zzww" if half else "xxyy" }} << vec4u(4u, 0u, 4u, 0u)) & vec4u(0xf0f0f0f0u);
+  #else
+  return (vec4u(block.part0[{{ half }}]) << vec4u(6u, 4u, 2u, 0u)) & vec4u(0xc0c0c0c0u);
+  #endif
+}
+#endfor
+
+fn dot_bytes(a: vec4u, b: vec4u, sum: i32) -> i32 {
+  return sum + dot4I8Packed(a.x, b.x) + dot4I8Packed(a.y, b.y) + dot4I8Packed(a.z, b.z) + dot4I8Packed(a.w, b.w);
+}
+
+fn add_block(sum: f32, x0: vec4u, x1: vec4u, xf: InputFactors, w0: vec4u, w1: vec4u, wf: WeightFactors) -> f32 {
+  #if format.splits_blocks
+  return fma(fma(f32(dot_bytes(x0, w0, 0)), wf.x, f32(dot_bytes(x1, w1, 0)) * wf.y), xf, sum);
+  #elif format.offsets
+  return fma(f32(dot_bytes(x1, w1, dot_bytes(x0, w0, 0))), xf.x * wf.x, fma(xf.y, wf.y, sum));
+  #else
+  return fma(f32(dot_bytes(x1, w1, dot_bytes(x0, w0, 0))), xf * wf, sum);
+  #endif
+}
+#endmacro
