@@ -11,6 +11,7 @@ from typing import Any, Self
 from litert_lm.errors import InvalidArgumentError
 from litert_lm.messages import Message, Usage
 from litert_lm.runtime import TextStream
+from litert_lm.runtime.chunks import next_in_thread
 from litert_lm.settings import FinishReason
 
 
@@ -61,16 +62,7 @@ class ReplyStream:
         return self
 
     async def __anext__(self) -> Message:
-        import asyncio
-
-        try:
-            chunk = await asyncio.to_thread(next, self, None)
-        except asyncio.CancelledError:
-            self._progress.cancel()
-            raise
-        if chunk is None:
-            raise StopAsyncIteration
-        return chunk
+        return await next_in_thread(self, self._progress.cancel)
 
     def close(self) -> None:
         """Ends the reply where it has been read to. The conversation keeps that much."""

@@ -80,8 +80,8 @@ def _sized(value: Any) -> Any:
     return value
 
 
-def _ticking(items: Iterable[Any]) -> Iterator[Any]:
-    for item in items:
+def _ticking(items: Iterable[Any] | None) -> Iterator[Any]:
+    for item in () if items is None else items:  # templates written for Google's runtime loop over absent tools
         _tick()
         yield item
 

@@ -1,0 +1,39 @@
+"""google.json holds what real_use.py observed under litert-lm-api 0.20.1."""
+
+import json
+from pathlib import Path
+
+import litert_lm as lm
+from tests.compat.real_use import observe
+
+GOOGLE = json.loads((Path(__file__).parent / "google.json").read_text(encoding="utf-8"))
+PUBLIC_NAMES = GOOGLE.pop("public names")
+
+# Ours from Google's, for each difference that docs/migrating.md lists and the script meets.
+DIFFERENCES = {
+    "format without a provider": lambda _: "yes",
+    "tokens of a turn after a cut reply": lambda count: count + 2,  # <end_of_turn> and a newline close the reply
+    "optional parameter": lambda _: {"type": ["array", "null"], "items": {"type": "number"}},
+}
+
+
+def test_a_program_observes_the_same_under_both_packages(tiny_models):
+    expected = {key: DIFFERENCES.get(key.partition(": ")[2], lambda same: same)(seen) for key, seen in GOOGLE.items()}
+    assert observe(tiny_models) == expected
+
+
+def test_every_public_name_of_googles_exists(tiny_models):
+    path = tiny_models / "llama_f32.litertlm"
+    with lm.Engine(path, lm.Backend.CPU()) as engine:
+        # Google's are dataclasses, whose fields show on the class.
+        instances = {"Engine": engine, "Benchmark": lm.Benchmark(path, lm.Backend.CPU())}
+        missing = [
+            f"{name}.{attribute}"
+            for name, attributes in PUBLIC_NAMES.items()
+            for owner in [instances.get(name.removeprefix("Abstract")) or getattr(lm, name)]
+            for attribute in attributes
+            if name != "EmbeddingEngine"  # which cannot be created
+            and not hasattr(owner, attribute)
+            and attribute not in getattr(owner, "__dataclass_fields__", ())
+        ]
+    assert missing == []
