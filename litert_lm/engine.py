@@ -303,10 +303,10 @@ class Engine:
 
 
 def _reply(context: Context, prompt: list[int], options: ReplyOptions) -> TextStream:
-    config = context.config
-    ends_turn = config.apply_prompt_template and config.stop_token_ids is None
-    stop_tokens = context.runtime.chat_format.stop_tokens if ends_turn else ()
-    return context.generate(prompt, replace(decode_options(context, options), stop_tokens=stop_tokens))
+    decoding = decode_options(context, options)
+    if context.config.apply_prompt_template and context.config.stop_token_ids is None:
+        decoding = replace(decoding, stop_tokens={*decoding.stop_tokens, *context.runtime.chat_format.stop_tokens})
+    return context.generate(prompt, decoding)
 
 
 def _refuse(reason: str, **keyword: object) -> None:

@@ -3,7 +3,7 @@
 import copy
 import operator
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeAlias, TypedDict, Unpack
 
 import numpy as np
@@ -45,9 +45,12 @@ def decode_options(context: Context, options: ReplyOptions) -> DecodeOptions:
     rest = options.copy()
     response_format = rest.pop("response_format", None)
     check_type("response_format", response_format, ResponseFormat)
-    constrained = response_format and response_format.type != ResponseFormat.Type.NONE
-    constraint = context.runtime.grammars.constraint(response_format) if response_format and constrained else None
-    return DecodeOptions(constraint=constraint, **rest)  # type: ignore[misc]
+    decoding = DecodeOptions(**rest)  # type: ignore[misc]
+    if response_format is None or response_format.type == ResponseFormat.Type.NONE:
+        return decoding
+    # A grammar ends with one of the model's stop tokens, whichever the session has.
+    runtime = context.runtime
+    return replace(decoding, constraint=runtime.grammars.constraint(response_format), stop_tokens=runtime.stops.tokens)
 
 
 @dataclass(slots=True)
@@ -103,7 +106,7 @@ class Session:
             if not context.tokens and tokens[: len(start_ids)] == start_ids:
                 del tokens[: len(start_ids)]
             if "user" in self._affixes and not self._in_user_turn:
-                tokens[:0] = self._ids(("\n" if context.tokens else "") + self._affixes["user"][0])
+                tokens[:0] = self._ids(self._affixes["user"][0])
             if not context.tokens:
                 tokens[:0] = start_ids
         if count := context.benchmark_params.num_prefill_tokens:

@@ -66,7 +66,7 @@ def test_role_affixes_wrap_each_turn(strict_engine, apply):
         for text in texts:
             session.run_prefill([text])
         decode(session, 1, **only(engine.tokenize("x")))
-    expected = "<bos>[U]ab[/U][A]x\n[U]c[/U][A]x" if apply else "<bos>abxcx"
+    expected = "<bos>[U]ab[/U][A]x[U]c[/U][A]x" if apply else "<bos>abxcx"
     assert engine.detokenize(session.token_ids) == expected
 
 
@@ -95,10 +95,8 @@ def test_a_stop_string_is_never_emitted_and_a_false_start_is(strict_engine):
 
 
 def test_characters_that_span_tokens_arrive_whole(strict_engine):
-    session = strict_engine().create_session()
-    session.run_prefill(["Hi"])
-    chunks = session.run_decode_async(response_format=lm.ResponseFormat.regex("🙂漢"))
-    assert [chunk.texts[0] for chunk in chunks] == ["🙂", "漢"]
+    chunks = prefilled(strict_engine(), [2]).run_decode_async(response_format=lm.ResponseFormat.regex("🙂漢"))
+    assert [chunk.texts[0] for chunk in chunks] == ["🙂", "漢"] and chunks.finish_reason == "stop"
 
 
 def test_candidates_share_one_prefill_and_their_steps(strict_engine):

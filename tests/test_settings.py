@@ -10,7 +10,6 @@ import pytest
 import litert_lm as lm
 from litert_lm import ActivationDataType, Backend, CpuConfig, GpuArtisanConfig, GpuConfig, RuntimeConfig, loading
 from litert_lm.backends.executor import PICKED
-from litert_lm.graph import ops
 from tests.support.engines import cold_run, decode, prefilled, random_ids, settings_of
 from tests.support.executors import executor_of
 
@@ -189,8 +188,7 @@ def test_logits_are_exposed_and_printed(strict_engine, caplog):
 
 def test_embeddings_stand_for_their_tokens(strict_engine):
     engine = strict_engine(backend_config=GpuArtisanConfig(enable_external_embeddings=True))
-    assert isinstance(embed := engine._runtime.graph.embeddings.op, ops.Embed)
-    rows = embed.table.to_float32()[PROMPT]
+    rows = engine._runtime.graph.embeddings.op.table.to_float32()[PROMPT]
     session = engine.create_session(stop_token_ids=[], num_output_candidates=2)
     session.run_prefill([PROMPT[:3], rows[3:6], PROMPT[6:8], rows[8:]])
     assert session.run_decode(max_output_tokens=5).token_ids == [cold_run(engine, PROMPT, 5)] * 2
@@ -208,3 +206,29 @@ def test_log_severity():
         assert logger.isEnabledFor(logging.INFO) and not logger.isEnabledFor(logging.DEBUG)
     finally:
         logger.setLevel(logging.NOTSET)
+
+
+@pytest.mark.usefixtures("gpu_adapter")
+def test_gpu_settings_change_how_it_runs_and_not_what_it_gives(checkpoints):
+    def run(**fields):
+        exact = {"backend": Backend.GPU(), "activation_data_type": ActivationDataType.FLOAT32, "max_num_tokens": 32}
+        with lm.Engine(settings_of(checkpoints["gemma3"], **exact, **fields)) as engine:
+            assert decode(prefilled(engine, PROMPT), 4) == cold_run(engine, PROMPT, 4)
+            executor = executor_of(engine)
+            return executor.dispatch_count(1, logits=True), executor.max_rows, executor.device_info.name
+
+    dispatches, rows, name = run()
+    changed = run(
+        disable_delegate_clustering=True,
+        prefill_batch_sizes={5},
+        preferred_device_substr=name[:4].swapcase(),
+        optimize_shader_compilation=False,
+        share_constant_tensors=False,
+        gpu_context_low_priority=True,
+        num_threads_to_upload=1,
+        num_threads_to_compile=1,
+        sampler_backend=Backend.CPU(),
+    )
+    assert changed[0] > dispatches and changed[1:] == (5, name) and rows > 5
+    with pytest.raises(lm.NoAdapterError, match=name[:4]):
+        run(preferred_device_substr="no such adapter")

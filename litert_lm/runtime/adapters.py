@@ -20,21 +20,21 @@ class Adapters:
         self._lock = threading.RLock()
 
     def acquire(self, lora_path: str | os.PathLike[str], owner: Owner) -> Graph:
-        from litert_lm.loading import lora
+        from litert_lm.loading.lora import adapter_files, apply_adapter, read_adapter
 
         path = Path(lora_path).expanduser().resolve()
         # A training loop saves new weights under the old name.
-        key = tuple((file, file.stat().st_mtime_ns, file.stat().st_size) for file in lora.adapter_files(path))
+        key = tuple((file, file.stat().st_mtime_ns, file.stat().st_size) for file in adapter_files(path))
         with self._lock:
             variant = self._variants.pop(key, None)
             if variant is None:
-                adapter = lora.read_adapter(path)
+                adapter = read_adapter(path)
                 if self._ranks and adapter.rank not in self._ranks:
                     raise InvalidArgumentError(
                         f"The adapter {path} has rank {adapter.rank}, but the engine's settings allow only "
                         f"{list(self._ranks)}. Change lora_rank or supported_lora_ranks."
                     )
-                variant = lora.apply_adapter(self._graph, adapter)
+                variant = apply_adapter(self._graph, adapter)
             self._variants[key] = variant
             self.share(variant, owner)
         return variant

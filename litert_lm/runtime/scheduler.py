@@ -37,7 +37,7 @@ class Scheduler:
         self.untidy = False  # a session has ended since the slots were last looked at
         self._unused_variants: list[Graph] = []
         self._lock = threading.RLock()  # held while the executor is in use
-        self._stepping = False
+        self._stepper: int | None = None  # the thread that holds it
         self._stepped = threading.Condition()
         self._sleepers = 0
         _schedulers.add(self)
@@ -80,13 +80,13 @@ class Scheduler:
             with self._lock:
                 self.check_open()
                 try:
-                    self._stepping = True
+                    self._stepper = threading.get_ident()
                     work()
                 except BaseException as error:
                     if not self._recover(error):
                         raise
                 finally:
-                    self._stepping = False
+                    self._stepper = None
                     if self._closed:
                         self._free()
         finally:
@@ -133,7 +133,7 @@ class Scheduler:
         """Returns the memory that closed sessions leave unused: now, or when the running requests have ended."""
         self._unused_variants += unused_variants
         self.untidy = True
-        if not self._stepping and not self._closed:
+        if self._stepper != threading.get_ident():  # a finaliser may close a session in the middle of a step
             with contextlib.suppress(DeviceError, ClosedError):  # closing a session never fails
                 self.call(self._shrink)
 
@@ -152,7 +152,7 @@ class Scheduler:
         if not self._closed:
             self._closed = "The engine is closed."
             with self._lock:
-                if not self._stepping:  # else this is a signal handler or a finaliser, and the step frees as it ends
+                if self._stepper is None:  # else this is a signal handler or a finaliser, and the step frees as it ends
                     self._free()
 
     def _free(self) -> None:
@@ -163,13 +163,13 @@ class Scheduler:
             self.executor.close()
 
     def _step_or_sleep(self) -> None:
-        if not self._stepping:
+        if self._stepper is None:
             self.call(self.step)
             return
         with self._stepped:
             self._sleepers += 1
             try:
-                if self._stepping:
+                if self._stepper is not None:
                     self._stepped.wait(_RECHECK_SECONDS)
             finally:
                 self._sleepers -= 1

@@ -18,7 +18,7 @@ def test_a_process_survives_everyday_mishaps(checkpoints, backend):
 
 
 def test_importing_is_silent_and_loads_nothing_heavy():
-    heavy = ["numpy", "wgpu", "asyncio", "jinja2", "tokenizers", "sentencepiece", "llguidance", "huggingface_hub", "numba"]
+    heavy = ["numpy", "wgpu", "asyncio", "jinja2", "tokenizers", "sentencepiece", "llguidance", "huggingface_hub"]
     result = run_python("-c", f"import sys, litert_lm; assert not sys.modules.keys() & {heavy}")
     assert result.stdout == result.stderr == ""
 

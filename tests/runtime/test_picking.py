@@ -1,4 +1,5 @@
 import collections
+import itertools
 
 import numpy as np
 import pytest
@@ -75,7 +76,7 @@ def test_banned_ngrams_repeat_only_outside_their_window(strict_engine):
     engine, few = strict_engine(), only(range(100, 110))
     for window in (0, 5):
         tokens = decode(prefilled(engine, [2]), 25, no_repeat_ngram_config=lm.NoRepeatNgramConfig(2, window), **few)
-        pairs = list(zip(tokens, tokens[1:], strict=False))
+        pairs = list(itertools.pairwise(tokens))
         assert all(pair not in pairs[:index][-max(0, window - 1) :] for index, pair in enumerate(pairs))
         assert (len(set(pairs)) < len(pairs)) == bool(window)
 

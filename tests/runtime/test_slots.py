@@ -1,5 +1,4 @@
 import gc
-import os.path
 
 import pytest
 from hypothesis import given, settings
@@ -17,9 +16,8 @@ SYSTEM = random_ids(100)
 @settings(derandomize=True, max_examples=100, database=None)
 @given(*[st.lists(st.integers(0, 1), max_size=12)] * 3)
 def test_common_prefix(shared, first, second):
-    assert common_prefix(shared + first, shared + second) == len(
-        os.path.commonprefix([shared + first, shared + second])
-    )
+    assert common_prefix([*shared, 2, *first], [*shared, 3, *second]) == len(shared)
+    assert common_prefix(shared, shared + first) == len(shared)
 
 
 @pytest.mark.parametrize("first_is_closed", [False, True])
