@@ -6,9 +6,12 @@ import pytest
 
 from tests.support.manual import ROOT, readers_folder  # noqa: F401
 
+# Ray is no dependency, and starting it reaches out to the network.
+EXAMPLES = sorted({path.name for path in ROOT.glob("examples/*.py")} - {"ray_batch.py"})
+
 
 @pytest.mark.usefixtures("readers_folder")
-@pytest.mark.parametrize("name", sorted(path.name for path in ROOT.glob("examples/*.py")))
+@pytest.mark.parametrize("name", EXAMPLES)
 def test_an_example_runs(name, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [name])
     monkeypatch.setattr(sys, "stdin", io.StringIO("Hello\nGo on\n"))
