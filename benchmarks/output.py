@@ -8,6 +8,8 @@ import time
 import traceback
 from pathlib import Path
 
+from litert_lm.benchmark.tables import figure
+
 
 def add_arguments(parser):
     parser.add_argument("--out", type=Path, help="a folder for the results as Markdown and JSON")
@@ -25,6 +27,13 @@ def part(name, failures):
         traceback.print_exc(limit=-4)
         failures.append(f"{name}: {' '.join(str(error).split())[-400:]}")
     print(f"[{time.perf_counter() - began:5.1f} s] {name}", file=sys.stderr, flush=True)
+
+
+def shown(rows):
+    """Prints rows as they come, so that a run that is cut short has not been wasted."""
+    for row in rows:
+        print("   ", " | ".join(map(figure, row)), file=sys.stderr, flush=True)
+    return rows
 
 
 def publish(name, folder, markdown, results):

@@ -1,7 +1,7 @@
 """The most that an adapter does of each thing that the kernels need."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
@@ -117,7 +117,9 @@ class Ceilings:
         return markdown_table(["Ceiling", "Measured", "Unit", "Spread", "Remarks"], rows)
 
 
-def measure_ceilings(method: Method = THOROUGH, device: Device | None = None) -> Ceilings:
+def measure_ceilings(
+    method: Method = THOROUGH, device: Device | None = None, names: Iterable[str] = _CEILINGS
+) -> Ceilings:
     device = device or open_device()
     probe = functools.cache(functools.partial(_Probe, device))
 
@@ -129,7 +131,7 @@ def measure_ceilings(method: Method = THOROUGH, device: Device | None = None) ->
         return Job(name, lambda groups: probe(name).commands(groups), most_work, needs if kind == "matrix" else ())
 
     timer = KernelTimer(Stopwatch(device), method)
-    timings = timer.measure([job(name) for name in _CEILINGS])
+    timings = timer.measure([job(name) for name in names])
     rates = {
         each.name: each.work * probe(each.name).case.amount / each.seconds / _CEILINGS[each.name][3]
         for each in timings
