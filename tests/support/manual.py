@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from litert_lm.loading import hub
+from tests.support.adapters import write_adapter
 from tests.support.chat import TOKENIZER, chat_model
 from tests.support.models import SMOLLM2
 
@@ -22,5 +23,6 @@ def readers_folder(tiny_models, tmp_path, monkeypatch):
     download = hub.download
     monkeypatch.setattr(hub, "download", lambda name, file: download(name, file) if name == SMOLLM2 else stand_in)
     (tmp_path / "model.litertlm").symlink_to(tiny_models / "llama_f32.litertlm")
+    write_adapter(tmp_path / "my-adapter", "attention")
     monkeypatch.chdir(tmp_path)
     return tmp_path
