@@ -84,6 +84,14 @@ def map_file(path: Path) -> np.ndarray:
         return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
 
 
+def numpy_type(name: str) -> np.dtype:
+    if name == "bfloat16":  # importing it takes 0.4 s, so only files that have it pay
+        import ml_dtypes
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(name)
+
+
 def read_text(path: Path) -> str:
     check_metadata_file(path)
     try:

@@ -3,15 +3,14 @@
 import math
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 
 from litert_lm.errors import ModelFormatError, UnsupportedModelError
 from litert_lm.loading import files
 
-_DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 # Checkpoints keep counters and masks beside their weights. These are mapped, and refused only if a model uses them.
-_OTHER_DTYPES = {"I64": np.int64, "I32": np.int32, "I8": np.int8, "U8": np.uint8, "BOOL": np.bool_}
+_OTHER_DTYPES = {"I64": "int64", "I32": "int32", "I8": "int8", "U8": "uint8", "BOOL": "bool"}
 _MAX_AXES = 8
 
 
@@ -39,15 +38,15 @@ def read_file(path: Path) -> dict[str, np.ndarray]:
     tensors: dict[str, np.ndarray] = {}
     with files.interpreting(path):
         for name, entry in header.items():
-            if (dtype := (_DTYPES | _OTHER_DTYPES).get(entry["dtype"])) is None:
+            if (type_name := (_DTYPES | _OTHER_DTYPES).get(entry["dtype"])) is None:
                 raise UnsupportedModelError(
                     f"{path} stores {name} as {entry['dtype']}; use a checkpoint in one of {', '.join(_DTYPES)}."
                 )
-            begin, end = entry["data_offsets"]
+            dtype, (begin, end) = files.numpy_type(type_name), entry["data_offsets"]
             if (
                 begin < 0
                 or len(entry["shape"]) > _MAX_AXES
-                or end - begin != math.prod(map(int, entry["shape"])) * np.dtype(dtype).itemsize
+                or end - begin != math.prod(map(int, entry["shape"])) * dtype.itemsize
             ):
                 raise files.damaged(path, f"the size of {name} does not match its shape")
             if start + end > len(data):

@@ -8,27 +8,28 @@ import pytest
 from tests.support import cases
 from tests.support.checkpoints import TINY_CONFIGS, tiny_checkpoint
 from tests.support.models import golden, tiny_names
-from tests.support.scoring import TOLERANCES, assert_answers, open_engine
+from tests.support.scoring import THOROUGH, TOLERANCES, assert_answers, on_both_backends, open_engine
 
 REFERENCES = cases.references()
 
 
-@pytest.mark.parametrize("precision", TOLERANCES)
-@pytest.mark.parametrize("name", TINY_CONFIGS)
+@on_both_backends(
+    TINY_CONFIGS,
+    float32=["llama", "smollm3", "qwen2", "qwen3-yarn", "phi3", "gemma4", "gemma3n", "lfm2", "qwen3_5"],
+    default=["llama", "mistral-window", "gemma3"],
+)
 def test_each_family(name, precision, backend, tmp_path):
     with open_engine(tiny_checkpoint(tmp_path, name), backend, precision, max_num_tokens=64) as engine:
         assert_answers(engine, *cases.tiny_case(far=False), REFERENCES[name], precision)
 
 
-@pytest.mark.parametrize("precision", TOLERANCES)
-@pytest.mark.parametrize("name", cases.FAR_CHECKPOINTS)
+@on_both_backends(cases.FAR_CHECKPOINTS, float32=["qwen3-yarn"])
 def test_positions_past_2048(name, precision, backend, tmp_path):
     with open_engine(tiny_checkpoint(tmp_path, name), backend, precision, max_num_tokens=2176) as engine:
         assert_answers(engine, *cases.tiny_case(far=True), REFERENCES[f"{name} far"], precision)
 
 
-@pytest.mark.parametrize("precision", TOLERANCES)
-@pytest.mark.parametrize("name", tiny_names(".hf"))
+@on_both_backends(tiny_names(".hf"))
 def test_checkpoints_that_transformers_saved(name, precision, backend, tiny_models, tmp_path):
     folder = shutil.copytree(tiny_models / f"{name}.hf", tmp_path / name, copy_function=shutil.copyfile)
     config = json.loads((folder / "config.json").read_text())
@@ -52,7 +53,7 @@ def test_smollm2_on_the_cpu(smollm2):
             assert_answers(engine, prompt, target, reference)
 
 
-@pytest.mark.parametrize("precision", TOLERANCES)
+@pytest.mark.parametrize("precision", TOLERANCES if THOROUGH else ["default"])
 def test_smollm2_on_the_gpu(smollm2, precision, gpu_adapter):
     with open_engine(smollm2, "gpu", precision, max_num_tokens=2304) as engine:
         # A software adapter would take minutes over the long prompt.

@@ -1,11 +1,26 @@
 """Comparing a model's answers with transformers', through the public API."""
 
+import os
+
 import numpy as np
+import pytest
 
 import litert_lm as lm
 
 # The bounds on a log-probability that the library promises.
 TOLERANCES = {"float32": 1e-3, "default": 0.05}
+THOROUGH = bool(os.environ.get("LITERT_LM_THOROUGH"))
+
+
+def on_both_backends(names, **on_the_gpu):
+    """Parametrises `name`, `backend` and `precision`.
+
+    A software adapter takes seconds to compile each model, so unless LITERT_LM_THOROUGH is set the GPU gets only the
+    names listed under each precision.
+    """
+    runs = [(name, "cpu", precision) for name in names for precision in TOLERANCES]
+    runs += [(name, "gpu", each) for name, _, each in runs if THOROUGH or name in on_the_gpu.get(each, ())]
+    return pytest.mark.parametrize(("name", "backend", "precision"), runs, indirect=["backend"])
 
 
 def open_engine(model, backend, precision="float32", **keywords):

@@ -19,6 +19,7 @@ DEFAULTS = gemma4.SHARED_DEFAULTS | {
 def build(config: Config, root: Module) -> Graph:
     model, norm, count = root["model"], Norm(config.number("rms_norm_eps")), config.size("altup_num_inputs")
     config.refuse("altup_active_idx", "use a model whose first stream is the active one")
+    config.get("query_pre_attn_scalar")  # some configs keep it from Gemma 3, but these scores are never scaled
     windows = gemma3.sliding_windows(config)
     attention = gemma4.SharingAttention(config, norm, windows, [Heads.of(config)] * len(windows))
     sparsities = config.per_layer("activation_sparsity_pattern", lambda i: 0.95 if i < 10 < len(windows) else 0)

@@ -9,6 +9,7 @@ import numpy as np
 from litert_lm.graph import Graph, KvCache, State, Value
 from litert_lm.graph import build as b
 from litert_lm.graph.ops import UnaryFunction
+from litert_lm.graph.weight import release_pages
 from litert_lm.loading.families.checkpoint import Module
 from litert_lm.loading.families.config import Config
 from litert_lm.loading.families.rope import Rope
@@ -103,7 +104,11 @@ def logits(config: Config, root: Module, x: Value) -> Value:
 
 def _differ(head: Module, table: Module) -> bool:
     """A checkpoint may store a tied head again. As in transformers, a copy that differs is not tied after all."""
-    return not np.array_equal(head.matrix().data.view(np.uint8), table.matrix().data.view(np.uint8))
+    first, second = (module.matrix().data.view(np.uint8) for module in (head, table))
+    blocks = (slice(at, at + 1024) for at in range(0, len(first), 1024))
+    differ = first.shape != second.shape or not all(np.array_equal(first[rows], second[rows]) for rows in blocks)
+    release_pages(first)
+    return differ
 
 
 def soft_capped_logits(config: Config, root: Module, x: Value) -> Value:

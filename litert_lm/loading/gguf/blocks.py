@@ -11,18 +11,18 @@ from pathlib import Path
 from typing import NamedTuple
 
 import gguf
-import ml_dtypes
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 from litert_lm.errors import UnsupportedModelError
 from litert_lm.graph import Weight
 from litert_lm.graph.quantize import RowSource, convert_rows
+from litert_lm.loading import files
 from litert_lm.loading.families.checkpoint import Tensor
 from litert_lm.loading.gguf.container import Stored
 
 _log = logging.getLogger(__name__)
-_FLOATS = {Type.F32: np.float32, Type.F16: np.float16, Type.BF16: ml_dtypes.bfloat16}
+_FLOATS = {Type.F32: "float32", Type.F16: "float16", Type.BF16: "bfloat16"}
 
 
 class Layout(NamedTuple):
@@ -126,7 +126,7 @@ def _expand(kind: Type, rows: np.ndarray) -> Weight:
 
 
 def floats(tensor: Stored) -> np.ndarray:
-    return tensor.data.view(_FLOATS[tensor.type]).reshape(tensor.shape)
+    return tensor.data.view(files.numpy_type(_FLOATS[tensor.type])).reshape(tensor.shape)
 
 
 def repack(stored: Mapping[str, Stored], path: Path) -> dict[str, Tensor]:

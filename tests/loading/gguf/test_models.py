@@ -20,7 +20,7 @@ from litert_lm.loading import GraphOptions, open_model
 from litert_lm.loading.model import SamplerDefaults
 from tests.fixtures.make_gguf import NAMES
 from tests.support import cases
-from tests.support.scoring import assert_answers, open_engine
+from tests.support.scoring import TOLERANCES, assert_answers, on_both_backends, open_engine
 
 REFERENCES = cases.references()
 
@@ -48,9 +48,9 @@ def assert_is_the_checkpoint(path, name):
         assert_answers(engine, *cases.tiny_case(far=False), REFERENCES[name])
 
 
-def scores(path, backend):
+def scores(path, backend, precision="float32"):
     prompt, target = cases.tiny_case(far=False)
-    with open_engine(path, backend, max_num_tokens=64) as engine, engine.create_session() as session:
+    with open_engine(path, backend, precision, max_num_tokens=64) as engine, engine.create_session() as session:
         session.run_prefill([prompt])
         return session.run_text_scoring([target]).token_scores[0]
 
@@ -64,11 +64,11 @@ def test_a_conversion_gives_transformers_answers(name, converted):
     assert_is_the_checkpoint(converted / f"{name}.gguf", name.removesuffix(".older"))
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_a_quantised_file_equals_its_expansion(recipe, backend, tmp_path):
-    path = write_gguf(config("llama", 320, 256, 288, 2, 4, 2, 64), tmp_path / "blocks.gguf", recipe)
+@on_both_backends(RECIPES, float32=["Q4_K_M"])
+def test_a_quantised_file_equals_its_expansion(name, backend, precision, tmp_path):
+    path = write_gguf(config("llama", 320, 256, 288, 2, 4, 2, 64), tmp_path / "blocks.gguf", name)
     expected = scores(rewrite(path, tmp_path / "floats.gguf", change=as_floats), "cpu")
-    assert scores(path, backend) == pytest.approx(expected, abs=1e-3)
+    assert scores(path, backend, precision) == pytest.approx(expected, abs=TOLERANCES[precision])
     assert 0.3 < np.std(expected) < 5  # random blocks make a model whose activations are of a usual size
     with pytest.raises(InvalidArgumentError, match="quantised already"):
         open_model(path).load_graph(GraphOptions("int4"))

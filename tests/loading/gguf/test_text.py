@@ -9,7 +9,7 @@ from gguf import TokenType
 from sentencepiece import SentencePieceProcessor
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
-from benchmarks.perplexity import MULTILINGUAL
+from benchmarks.compare_gguf import MULTILINGUAL
 from litert_lm.loading import open_model
 from litert_lm.loading.gguf.text import Vocabulary
 
