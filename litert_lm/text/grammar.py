@@ -119,5 +119,6 @@ def _answer(lark: Lark, response_format: ResponseFormat | None) -> str:
         case ResponseFormat(type=ResponseFormat.Type.REGEX, schema_or_pattern=str(pattern)):
             return lark.regex(pattern)
         case ResponseFormat(type=ResponseFormat.Type.JSON_OBJECT, schema_or_pattern=str(schema)):
-            return lark.json(json.loads(ResponseFormat.json(schema).schema_or_pattern))
+            parsed = json.loads(ResponseFormat.json(schema).schema_or_pattern)
+            return lark.json({"type": "object"} if parsed == {} else parsed)  # servers send {} for OpenAI's json_object
     raise InvalidArgumentError(f"Make a response_format with ResponseFormat.json or .regex, not {response_format!r}.")

@@ -25,8 +25,12 @@ def test_a_program_observes_the_same_under_both_packages(tiny_models):
 def test_every_public_name_of_googles_exists(tiny_models):
     path = tiny_models / "llama_f32.litertlm"
     with lm.Engine(path, lm.Backend.CPU()) as engine:
-        # Google's are dataclasses, whose fields show on the class.
-        instances = {"Engine": engine, "Benchmark": lm.Benchmark(path, lm.Backend.CPU())}
+        # Some of Google's class attributes are instance attributes here.
+        instances = {
+            "Engine": engine,
+            "Benchmark": lm.Benchmark(path, lm.Backend.CPU()),
+            "ModelInfo": lm.ModelInfo(path),
+        }
         missing = [
             f"{name}.{attribute}"
             for name, attributes in PUBLIC_NAMES.items()

@@ -47,3 +47,10 @@ def test_a_format_and_tools_work_together(puppet):
     assert (str(chat.send_message("q", response_format=digits)), len(chat.history)) == ("1999", 4)
     puppet.says("1 or so")
     assert re.fullmatch("1[0-9]{3}", str(chat.send_message("q", response_format=digits)))
+
+
+def test_the_empty_schema_is_any_object(puppet):
+    puppet.says('{"a": [1]}', "1")
+    chat, any_object = puppet.chat(thinking_config=lm.ThinkingConfig(False)), lm.ResponseFormat.json({})
+    assert str(chat.send_message("q", response_format=any_object)) == '{"a": [1]}'
+    assert str(chat.send_message("q", response_format=any_object, max_output_tokens=1)) == "{"

@@ -62,13 +62,10 @@ class ToolSyntax(abc.ABC):
 
     def result_for_user_turn(self, name: str, response: Any) -> str:
         """For a template that has no role for tools. Such a model knows no tags for a result, and would echo them."""
-        return f"The function {name} returned: {self.result_text(name, response)}"
+        return f"I ran {name}, and it returned: {self.result_text(name, response)}\nPlease continue in plain words."
 
     def instructions(self, functions: list[Function]) -> str:
         """The system text that offers tools, for a template that does not."""
         declarations = "\n".join(map(self.declaration, functions))
         example = self.call_text(ToolCall("function_name", {"argument_name": "value"}))
-        return (
-            f"You can call these functions:\n{declarations}\n\nTo call one, reply in this form:\n{example}\n\n"
-            "When you have its result, answer the user in plain words."
-        )
+        return f"You can call these functions:\n{declarations}\n\nTo call one, reply in this form:\n{example}"
