@@ -4,15 +4,24 @@ from pathlib import Path
 
 from litert_lm.errors import UnsupportedModelError
 from litert_lm.graph import Graph
+from litert_lm.loading.description import Description
+from litert_lm.loading.files import map_file
 from litert_lm.loading.litertlm import metadata
-from litert_lm.loading.litertlm.container import DECODER, Container, Kind, blaming, map_file
+from litert_lm.loading.litertlm.container import DECODER, Container, Kind, blaming
 from litert_lm.loading.litertlm.decoder import Decoder
+from litert_lm.loading.litertlm.description import describe
 from litert_lm.loading.model import GraphOptions, Model
 from litert_lm.text.tokenizer import Tokenizer
 
 
 def open_litertlm(path: Path) -> Model:
-    return read_litertlm(map_file(path), path)
+    return read_litertlm(map_file(path).data, path)
+
+
+def describe_litertlm(path: Path) -> Description:
+    data = map_file(path).data
+    with blaming(path):
+        return describe(Container(data))
 
 
 def read_litertlm(data: memoryview, path: Path) -> Model:

@@ -2,18 +2,17 @@
 
 import contextlib
 import enum
-import mmap
 import struct
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import NamedTuple
 
-from litert_lm.errors import ModelFormatError, ModelNotFoundError, UnsupportedModelError
+from litert_lm.errors import ModelFormatError, UnsupportedModelError
 from litert_lm.loading.tflite.flatbuffer import U8, U64, Table, require
 from litert_lm.loading.tflite.schema import TfliteModel
 
 MAGIC = b"LITERTLM"
 DECODER = "tf_lite_prefill_decode"
+ARTISAN = "tf_lite_artisan_text_decoder"
 _PREAMBLE = struct.Struct("<8s3I4xQ")  # magic, version, the end of the header
 _MAX_ITEMS = 256
 _STRING_VALUE = 9
@@ -51,28 +50,18 @@ def blaming(name: object) -> Iterator[None]:
         yield
     except UnsupportedModelError as error:
         cure = "use a CPU export of the model, its Hugging Face checkpoint or a GGUF file instead"
-        raise UnsupportedModelError(f"{name} cannot be run: {_clause(error)}; {cure}.") from None
+        raise UnsupportedModelError(f"{name} cannot be run: {_clause(error)}; {cure}.") from error
     except ModelFormatError as error:
-        raise ModelFormatError(f"{name} is damaged: {_clause(error)}; download or convert it again.") from None
+        raise ModelFormatError(f"{name} is damaged: {_clause(error)}; download or convert it again.") from error
 
 
 def _clause(error: Exception) -> str:
-    text = str(error).rstrip(".")
+    text = " ".join(str(error)[:300].split()).rstrip(".")  # it may quote a name from the file
     return text[:1].lower() + text[1:]
-
-
-def map_file(path: Path) -> memoryview:
-    try:
-        with path.open("rb") as file:
-            is_empty = not file.read(1)  # which mmap refuses
-            return memoryview(b"" if is_empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-    except OSError as error:
-        raise ModelNotFoundError(f"{path} cannot be read ({error.strerror}); check the path and its rights.") from None
 
 
 class Container:
     def __init__(self, data: memoryview) -> None:
-        require(data, "it is empty")
         require(data[: len(MAGIC)] == MAGIC[: len(data)], "it does not begin as a .litertlm file does")
         require(len(data) >= _PREAMBLE.size, f"it is cut short after {len(data)} bytes")
         _, major, minor, patch, header_end = _PREAMBLE.unpack_from(data)
@@ -98,8 +87,12 @@ class Container:
         return found[-1] if found else None
 
     def graph(self, role: str) -> TfliteModel | None:
-        graph, weights = self.find(Kind.GRAPH, role), self.find(Kind.WEIGHTS, role)
-        return TfliteModel(graph.data, weights.data if weights else None) if graph else None
+        weights = [section for section in self.sections if section.kind == Kind.WEIGHTS]
+        groups = {f"tflite_weights:{section.role}": section.data for section in weights}
+        if own := self.find(Kind.WEIGHTS, role):
+            groups["tflite_weights"] = own.data
+        graph = self.find(Kind.GRAPH, role)
+        return TfliteModel(graph.data, groups) if graph else None
 
 
 def _text_items(section: Table) -> dict[str, str]:

@@ -1,6 +1,6 @@
 """Makes a graph of the `decode` signature, with the embedders and what Google's runtime would feed it built in.
 
-Our graph describes one row, as `decode` does, and back ends run any number of rows. So the prefill signatures go unread.
+Our graph describes one row, as `decode` does, and back ends run any number. So the prefill signatures go unread.
 """
 
 import math
@@ -15,7 +15,7 @@ from litert_lm.errors import ModelFormatError, UnsupportedModelError
 from litert_lm.graph import DType, Graph, State, Value, build, ops
 from litert_lm.graph.ops import Shape
 from litert_lm.loading.litertlm import metadata
-from litert_lm.loading.litertlm.container import DECODER, Container, Kind
+from litert_lm.loading.litertlm.container import ARTISAN, DECODER, Container, Kind
 from litert_lm.loading.model import GraphOptions
 from litert_lm.loading.tflite.flatbuffer import require
 from litert_lm.loading.tflite.importer import Importer
@@ -25,9 +25,9 @@ from litert_lm.loading.tflite.node import dtype_of
 from litert_lm.loading.tflite.schema import Signature, Tensor
 
 MAX_CONTEXT = 2**21
-_ARTISAN = "tf_lite_artisan_text_decoder"
 _EMBEDDERS = {"embeddings": "tf_lite_embedder", "per_layer_embeddings": "tf_lite_per_layer_embedder"}
-_TOKENS, _POSITIONS, _MASKS = ("tokens", "token_ids"), ("input_pos", "positions"), ("mask", "attn_mask")
+_MASKS = ("mask", "attn_mask")
+_TOKENS, _POSITIONS = ("tokens", "token_ids"), ("input_pos", "positions")
 _LORA_INPUT = re.compile(r"lora_atten_\w+|\w+_w_prime_(left|right)_\d+")
 _HIDDEN = -1e30
 _BIDIRECTIONAL = 2
@@ -43,7 +43,7 @@ class Decoder:
         self._container = container
         self._executor = metadata.executor_metadata(container)
         model = container.graph(DECODER)
-        if model is None and container.find(Kind.GRAPH, _ARTISAN):
+        if model is None and container.find(Kind.GRAPH, ARTISAN):
             raise UnsupportedModelError("it is an artisan (-gpu or -web) file, which holds weights but no graph")
         if model is None or "decode" not in model.signature_names:
             raise UnsupportedModelError("it has no decode graph, so it is not a model that generates text")
@@ -132,7 +132,7 @@ class Decoder:
     def _embedder(self, role: str) -> Signature:
         """The signature that embeds one token."""
         if model := self._container.graph(role):
-            for signature in map(model.signature, model.signature_names[:64]):
+            for signature in map(model.signature, model.signature_names):
                 sizes = [signature.subgraph.tensor(index).size for index in signature.inputs.values()]
                 if sizes == [1] and len(signature.outputs) == 1:
                     return signature

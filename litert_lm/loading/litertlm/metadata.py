@@ -1,5 +1,6 @@
 """The two protobuf sections, and the tokenizer."""
 
+import math
 import zlib
 from typing import Any
 
@@ -67,7 +68,7 @@ def sampler_defaults(metadata: Any) -> SamplerDefaults:
     return SamplerDefaults(
         top_k=sampler.k if sampler.k > 0 else None,
         top_p=sampler.p if 0 < sampler.p <= 1 and sampler.type != sampler.TOP_K else None,
-        temperature=sampler.temperature if sampler.temperature > 0 else None,
+        temperature=sampler.temperature if 0 < sampler.temperature < math.inf else None,
         seed=sampler.seed or None,
     )
 
@@ -93,6 +94,8 @@ def tokenizer_json(section: Section) -> str:
 
 
 def load_tokenizer(section: Section) -> tokenizer.Tokenizer:
-    if section.kind == Kind.SENTENCEPIECE:
-        return tokenizer.from_sentencepiece(bytes(section.data))
-    return tokenizer.from_json(tokenizer_json(section))
+    text = tokenizer_json(section) if section.kind == Kind.TOKENIZER_JSON else None
+    try:
+        return tokenizer.from_sentencepiece(bytes(section.data)) if text is None else tokenizer.from_json(text)
+    except ModelFormatError as error:
+        raise ModelFormatError("its tokenizer does not parse") from error

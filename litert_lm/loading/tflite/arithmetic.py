@@ -8,6 +8,7 @@ import numpy as np
 
 from litert_lm.graph import DType, Value, build, ops
 from litert_lm.loading.tflite.flatbuffer import F32, I32, U8, require
+from litert_lm.loading.tflite.lifting.matching import unshaped
 from litert_lm.loading.tflite.movement import element
 from litert_lm.loading.tflite.node import Node
 
@@ -122,7 +123,9 @@ def _fully_connected(node: Node) -> Value:
     columns = weight.columns if weight else node.context.shape(node.declared(1))[1]
     x = build.reshape(x, [columns] if weight and x.size == columns else [x.size // columns, columns])
     if weight and not (node.has(2) and isinstance(node.operand(2), Value)):
-        return _activate(node, build.linear(x, weight, node.array(2).ravel() if node.has(2) else None), 0)
+        is_rotated = isinstance(unshaped(x).op, ops.Linear)  # by a Hadamard matrix, so it is not the module's input
+        name = "" if is_rotated else node.context.modules.claim(node.declared(1), node.output)
+        return _activate(node, build.linear(x, weight, node.array(2).ravel() if node.has(2) else None, name), 0)
     product = build.linear(x, weight) if weight else build.matmul(x, _swap_last_axes(_typed(node, 1)))
     return _activate(node, build.add(product, node.real(2)) if node.has(2) else product, 0)
 

@@ -1,17 +1,17 @@
-"""Translates a TFLite signature op by op. Composites are inlined, so what a graph means never rests on a name."""
+"""Translates a TFLite signature op by op. A composite is inlined, so an unknown one runs too."""
 
 from collections.abc import Mapping
 
 from litert_lm.errors import ModelFormatError, UnsupportedModelError
 from litert_lm.graph import Value, build
-from litert_lm.loading.tflite import arithmetic, movement
+from litert_lm.loading.tflite import arithmetic, composites, movement
 from litert_lm.loading.tflite.constants import FLOAT_TYPES
 from litert_lm.loading.tflite.flatbuffer import I32, require
-from litert_lm.loading.tflite.node import Context, Node, Operand, activation_scale, dtype_of, quantise
+from litert_lm.loading.tflite.node import Context, Node, Operand, dtype_of, quantise
 from litert_lm.loading.tflite.schema import Signature, Subgraph, Tensor
 
 MAX_NESTING = 8
-MAX_OPERANDS = 500_000  # of all ops, once composites are inlined; Gemma 3 1B has 9,000
+MAX_OPERANDS = 200_000  # of all ops, once composites are inlined; Gemma 3 1B has 9,000
 
 
 class Importer:
@@ -34,15 +34,18 @@ class Importer:
         known = {index: self._conform(operand, subgraph.tensor(index)) for index, operand in inputs.items()}
         for number in range(subgraph.operator_count):
             operator = subgraph.operator(number)
-            self._operands += len(operator.inputs) + len(operator.outputs)
-            if self._operands > MAX_OPERANDS:
-                raise UnsupportedModelError(f"its ops have more than {MAX_OPERANDS} operands in all")
+            self._count(len(operator.inputs) + len(operator.outputs))
             require(operator.outputs, "an op has no result")
             results = self._translate(Node(self.context, subgraph, operator, known), depth)
             require(len(results) == len(operator.outputs), "an op has the wrong number of results")
             for index, result in zip(operator.outputs, results, strict=True):
                 known[index] = self._conform(result, subgraph.tensor(index))
         return known
+
+    def _count(self, operands: int) -> None:
+        self._operands += operands
+        if self._operands > MAX_OPERANDS:
+            raise UnsupportedModelError(f"its ops have more than {MAX_OPERANDS} operands in all")
 
     def _conform(self, operand: Operand, declared: Tensor) -> Operand:
         """Checks a result against what the file says of it."""
@@ -73,27 +76,9 @@ class Importer:
         if not (options := node.operator.options):
             raise ModelFormatError("a composite op has no decomposition")
         body = node.subgraph.model.subgraph(options.scalar(1, I32))
-        if options.text(0) == "odml.runtime_bmm" and (product := self._whole_product(node, body)):
-            return [product]
+        if (translate := composites.BY_NAME.get(options.text(0))) and (result := translate(node, body)):
+            return [quantise(result, node.output)]
         require(len(body.inputs) == len(node.operator.inputs), "a composite op does not fit its decomposition")
-        self._operands += len(body.outputs)
+        self._count(len(body.outputs))
         known = self._run(body, {index: node.operand(at) for at, index in enumerate(body.inputs)}, depth + 1)
         return [known.get(index) or body.tensor(index) for index in body.outputs]
-
-    def _whole_product(self, node: Node, body: Subgraph) -> Value | None:
-        """`runtime_bmm` is its first operand times the transposed cache, and is the one composite known by name.
-
-        In local layers its decomposition multiplies only a run-time slice around the window, since the mask that follows
-        hides the rest. That shortcut is for Google's CPU kernels, and its GPU kernels go by the name too.
-        """
-        self._operands += body.operator_count
-        if not any(body.operator(number).name == "SLICE" for number in range(body.operator_count)):
-            return None
-        cache = node.declared(1)
-        if cache.type not in FLOAT_TYPES and not activation_scale(cache):
-            return None
-        a, b = node.real(0), node.real(1)
-        fits = len(a.shape) == len(b.shape) >= 2 and a.shape[-1] == b.shape[-1]
-        if not fits or node.shape != (*a.shape[:-1], b.shape[-2]):
-            return None
-        return quantise(arithmetic.times_transposed(a, b), node.output)

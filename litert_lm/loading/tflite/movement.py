@@ -1,5 +1,6 @@
 """The TFLite ops that move elements and compute nothing."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -7,30 +8,36 @@ import numpy as np
 
 from litert_lm.graph import DType, Value, build, ops
 from litert_lm.loading.tflite.flatbuffer import I32, U8, require
-from litert_lm.loading.tflite.node import Node, dtype_of
+from litert_lm.loading.tflite.node import Node, activation_scale, dtype_of
 
 _MISFIT = "an op's operands do not fit together"
 
 
 def element(x: Value, index: int) -> Value:
     """One element as a scalar, traced to its source. Graphs pack positions into vectors only to pick them out again."""
+    casts = []
     for _ in range(64):
         match x.op:
             case ops.Constant(array):
-                return build.constant(array.flat[index], x.dtype)
+                x, index = build.constant(array.flat[index], x.dtype), 0
+                break
+            case ops.Cast():
+                casts.append(x.dtype)
+                x = x.inputs[0]
             case ops.Reshape():
                 x = x.inputs[0]
             case ops.Slice(starts):
                 place = np.add(np.unravel_index(index, x.shape), starts)
                 x = x.inputs[0]
                 index = int(np.ravel_multi_index(tuple(place), x.shape))
-            case ops.Concat(axis) if math.prod(x.shape[:axis]) == 1:
+            case ops.Concat(axis) if math.prod(x.shape[:axis]) == 1 and len(x.inputs) <= 16:
                 parts = iter(x.inputs)
                 while index >= (x := next(parts)).size:
                     index -= x.size
             case _:
                 break
-    return build.reshape(build.narrow(build.reshape(x, [x.size]), index, 1), ())
+    found = build.reshape(build.narrow(build.reshape(x, [x.size]), index, 1), ())
+    return functools.reduce(build.cast, reversed(casts), found)
 
 
 def _starts(node: Node, index: int, x: Value, shape: Sequence[int]) -> dict[int, Value]:
@@ -136,7 +143,8 @@ def _pad(x: Value, amounts: Sequence[int], filler: Value | None = None) -> Value
 def _cast(node: Node) -> Value:
     if node.output.type in ("INT8", "INT16"):
         raise node.unsupported(f"a result of type {node.output.type}")
-    return build.cast(node.held(0), dtype_of(node.output))
+    x, parameters = node.held(0), activation_scale(node.declared(0))
+    return build.cast(build.add(x, parameters[1]) if parameters else x, dtype_of(node.output))
 
 
 OPERATORS: dict[str, Callable[[Node], Value | list[Value]]] = {

@@ -15,6 +15,7 @@ from litert_lm.graph import DType, Value, Weight, build
 from litert_lm.graph.ops import Shape
 from litert_lm.loading.tflite import constants
 from litert_lm.loading.tflite.flatbuffer import require
+from litert_lm.loading.tflite.modules import ModuleNames
 from litert_lm.loading.tflite.schema import MAX_RANK, Operator, Quantization, Subgraph, Tensor
 
 # A constant stays a Tensor until an op says whether it wants a weight or an array.
@@ -62,8 +63,10 @@ class Context:
     """What the ops of one import share: weights, limits, and the length that replaces a magic one."""
 
     def __init__(self, resize: tuple[int, int] | None = None) -> None:
+        self.modules = ModuleNames()
         self._resize = resize
         self._weights: dict[tuple[int, Shape, str], Weight] = {}
+        self._dequantised: dict[tuple[Value, float], Value] = {}
         self._copied = 0
 
     def shape(self, tensor: Tensor) -> Shape:
@@ -94,11 +97,17 @@ class Context:
             array = array[tuple(map(slice, self.shape(operand)))]
         return build.constant(array, dtype)
 
+    def dequantised(self, codes: Value, scale: float) -> Value:
+        """Made once, so that products of one input still share it, and can run as one."""
+        if (codes, scale) not in self._dequantised:
+            self._dequantised[codes, scale] = build.mul(codes, scale)
+        return self._dequantised[codes, scale]
+
     def weight(self, tensor: Tensor) -> Weight:
         """One object for a buffer, however many tensors name it."""
         weight = constants.to_weight(tensor)
-        if weight.data.flags.owndata or weight.offsets is not None:
-            self.spend(weight.rows if weight.offsets is None else weight.offsets.size)
+        copies = (plane for plane in (weight.data, weight.offsets) if plane is not None and plane.flags.writeable)
+        self.spend(weight.rows + sum(plane.size for plane in copies))
         known = self._weights.setdefault((weight.data.ctypes.data, tensor.shape[-2:], tensor.type), weight)
         return known if _same(known.scales, weight.scales) and _same(known.offsets, weight.offsets) else weight
 
@@ -144,7 +153,7 @@ class Node:
         if not isinstance(operand, Value):
             return self.context.value(operand)
         parameters = activation_scale(self.declared(index))
-        return build.mul(operand, parameters[0]) if parameters else operand
+        return self.context.dequantised(operand, parameters[0]) if parameters else operand
 
     def array(self, index: int) -> np.ndarray:
         """An operand that has to be a constant."""

@@ -14,6 +14,8 @@ from litert_lm.loading.tflite.names import BUILTIN_OPERATORS, TENSOR_TYPES
 
 MAX_RANK = 8
 MAX_ELEMENTS = 2**34
+_MAX_EXTERNAL_BUFFERS = 2**17
+_MAX_SIGNATURES = 256
 _BLOCKWISE = 2
 
 
@@ -39,6 +41,7 @@ class Tensor(NamedTuple):
     data: memoryview | None  # None unless it is a constant
     quantization: Quantization | BlockQuantization | None
     is_dynamic: bool  # some lengths are known only at run time
+    name: memoryview  # undecoded, since few are read and some are very long
 
     @property
     def size(self) -> int:
@@ -59,10 +62,12 @@ class Signature(NamedTuple):
 
 
 class TfliteModel:
-    def __init__(self, data: memoryview, external_weights: memoryview | None = None) -> None:
+    """`weight_groups` holds, by name, the bytes that external buffers may refer to."""
+
+    def __init__(self, data: memoryview, weight_groups: Mapping[str, memoryview] | None = None) -> None:
         require(data[4:8] == b"TFL3", "a graph section holds no TFLite model")
         self._data = data
-        self._external_weights = external_weights
+        self._weight_groups = weight_groups or {}
         self._root = Table(data)
         self._subgraphs = self._root.tables(2)
         self._buffers = self._root.tables(4)
@@ -73,7 +78,9 @@ class TfliteModel:
 
     @cached_property
     def _signatures(self) -> dict[str, Table]:
-        return {table.text(2): table for table in self._root.tables(7)}
+        tables = self._root.tables(7)
+        require(len(tables) <= _MAX_SIGNATURES, "a graph has too many signatures")
+        return {table.text(2): table for table in tables}
 
     @property
     def signature_names(self) -> list[str]:
@@ -87,6 +94,11 @@ class TfliteModel:
     def subgraph(self, index: int) -> "Subgraph":
         return Subgraph(self, self._subgraphs[index])
 
+    def metadata(self, name: str) -> memoryview | None:
+        return next(
+            (self.buffer(entry.scalar(1, U32)) for entry in self._root.tables(6) if entry.text(0) == name), None
+        )
+
     def buffer(self, index: int) -> memoryview | None:
         table = self._buffers[index]
         offset = table.scalar(1, U64)
@@ -95,14 +107,17 @@ class TfliteModel:
     @cached_property
     def _external_buffers(self) -> dict[int, Table]:
         tables = self._root.tables(9)
+        require(len(tables) <= _MAX_EXTERNAL_BUFFERS, "a list is too long")
         return {tables[index].scalar(0, U32): tables[index] for index in range(len(tables))}
 
     def external_buffer(self, identifier: int) -> memoryview:
         require(identifier in self._external_buffers, "a tensor names a buffer that does not exist")
-        require(self._external_weights is not None, "the section that holds the graph's weights is missing")
-        assert self._external_weights is not None
         table = self._external_buffers[identifier]
-        return window(self._external_weights, table.scalar(2, U64), table.scalar(3, U64))
+        group, packing = self._root.tables(8)[table.scalar(1, U32)].text(0), table.text(4)
+        require(group in self._weight_groups, f"it lacks the weights that its graph calls {group!r}")
+        if packing not in ("", "none", "unpacked"):
+            raise UnsupportedModelError(f"its weights are packed as {packing!r}")
+        return window(self._weight_groups[group], table.scalar(2, U64), table.scalar(3, U64))
 
 
 def _operator_name(table: Table) -> str:
@@ -117,6 +132,10 @@ class Subgraph:
         self.inputs, self.outputs = table.ints(1), table.ints(2)
         self._tensor_tables, self._operators = table.tables(0), table.tables(3)
         self._tensors: dict[int, Tensor] = {}
+
+    @property
+    def tensor_count(self) -> int:
+        return len(self._tensor_tables)
 
     @property
     def operator_count(self) -> int:
@@ -146,7 +165,8 @@ class Subgraph:
         data = self.model.external_buffer(external) if external else self.model.buffer(buffer) if buffer else None
         parameters = table.table(4)
         quantization = read_quantization(parameters) if parameters else None
-        return Tensor(shape, TENSOR_TYPES.get(code, f"number {code}"), data, quantization, -1 in table.ints(7))
+        type_name = TENSOR_TYPES.get(code) or f"number {code}"
+        return Tensor(shape, type_name, data, quantization, -1 in table.ints(7), table.bytes(3))
 
     def _quantization(self, table: Table) -> Quantization | BlockQuantization | None:
         if details := table.table(5):

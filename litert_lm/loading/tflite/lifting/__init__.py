@@ -1,4 +1,4 @@
-"""Rewrites local patterns of generic ops to the large ops. A pattern that is not proven stays as it is, and still runs."""
+"""Rewrites local patterns of generic ops to the large ops. What is not proven stays as it is, and still runs."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -7,9 +7,10 @@ from litert_lm.graph import Graph, State, Value, ops
 from litert_lm.graph.graph import ancestors
 from litert_lm.loading.tflite.lifting import pointwise
 from litert_lm.loading.tflite.lifting.attention import AttentionLifter
-from litert_lm.loading.tflite.lifting.matching import unshaped
+from litert_lm.loading.tflite.lifting.matching import MAX_ELEMENTS, unshaped
 from litert_lm.loading.tflite.lifting.rope import RopeLifter
 
+_MAX_WORK = 2**29  # elements that patterns may have to look at; Gemma 3 1B has about a twentieth of this
 _GENERIC = (
     ops.Select, ops.Transpose, ops.DynamicSlice, ops.UpdateSlice, ops.Concat, ops.Reduce, ops.MatMul, ops.StateWrite,
 )  # fmt: skip
@@ -30,10 +31,12 @@ def lift(graph: Graph, context: int) -> Graph:
         ops.MatMul: [attention.attention],
         ops.Reshape: [pointwise.single_reshape],
     }
+    work = 0
     for old in graph.values:
+        work += min(old.size, MAX_ELEMENTS)
         inputs = tuple([new[source] for source in old.inputs])
         value = old if inputs == old.inputs else Value(old.op, inputs, old.shape, old.dtype)
-        for rule in rules.get(type(value.op), ()):
+        for rule in rules.get(type(value.op), ()) if work < _MAX_WORK else ():
             if lifted := rule(value):
                 value = lifted
                 break

@@ -10,7 +10,6 @@ from litert_lm.graph import KvCache, State, Value, build, ops
 from litert_lm.graph.ops import Shape
 from litert_lm.loading.tflite.lifting.matching import (
     MAX_DEPTH,
-    MAX_ELEMENTS,
     either_order,
     operands,
     reduced_rows,
@@ -22,6 +21,7 @@ from litert_lm.loading.tflite.lifting.positions import Positions
 
 # A score this low counts as hidden. The converter's mildest mask is -10,000, whose exp is 0.
 _HIDDEN = -1e4
+_MAX_SLOTS = 2**21
 _MAX_CACHE_LENGTHS = 8
 
 
@@ -82,9 +82,10 @@ class AttentionLifter:
         return build.reshape(mixed if values.factor == 1 else build.mul(mixed, values.factor), value.shape)
 
     def _prepare(self, slots: int) -> bool:
-        if slots not in self._positions and slots <= MAX_ELEMENTS and len(self._positions) < _MAX_CACHE_LENGTHS:
+        """Whether another proof over this many slots is within the limits."""
+        if slots not in self._positions and slots <= _MAX_SLOTS and len(self._positions) < _MAX_CACHE_LENGTHS:
             self._positions[slots] = Positions(self._context, slots)
-        return slots in self._positions
+        return slots in self._positions and self._positions[slots].spend()
 
     def _scores(self, x: Value, slots: int) -> _Scores | None:
         positions = self._positions[slots]
@@ -132,7 +133,7 @@ class AttentionLifter:
         return _CacheView(entry, groups, factor) if groups else None
 
     def _written_entry(self, updated: Value, slots: int) -> tuple[Value, int] | None:
-        """(entry, slot axis) if `updated` is a state with slot position % slots replaced, and becomes the next state."""
+        """(entry, slot axis) if `updated` is a state with slot position % slots replaced, and is the next state."""
         if not isinstance(updated.op, ops.UpdateSlice | ops.Select) or len(updated.shape) < 2:
             return None
         old = unshaped(updated.inputs[0 if isinstance(updated.op, ops.UpdateSlice) else 2])

@@ -6,9 +6,9 @@ import numpy as np
 
 from litert_lm.graph import DType, Value, ops
 
-# Patterns follow no chain of ops further than this, and expand no constant beyond this.
+# Patterns follow no chain of ops further than this, and make no array larger than this.
 MAX_DEPTH = 32
-MAX_ELEMENTS = 2**22
+MAX_ELEMENTS = 2**17
 
 
 def unshaped(x: Value) -> Value:
@@ -57,9 +57,11 @@ def constant(x: Value, depth: int = 0) -> np.ndarray | None:
 
 
 def rearranged(x: Value, arrays: list[np.ndarray]) -> np.ndarray:
-    """Does to arrays what the Reshape, Broadcast or Concat `x` does to its inputs."""
+    """Does to arrays what the Reshape, Broadcast, Slice or Concat `x` does to its inputs."""
     if isinstance(x.op, ops.Concat):
         return np.concatenate(arrays, x.op.axis)
+    if isinstance(x.op, ops.Slice):
+        return arrays[0][tuple(slice(at, at + length) for at, length in zip(x.op.starts, x.shape, strict=True))]
     return arrays[0].reshape(x.shape) if type(x.op) is ops.Reshape else np.broadcast_to(arrays[0], x.shape)
 
 

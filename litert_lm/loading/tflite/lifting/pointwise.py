@@ -1,4 +1,4 @@
-"""Norms, activations and other patterns that need no knowledge of the position. Each returns None if it does not apply."""
+"""Norms, activations and other patterns that do not involve the position. Each returns None if it does not apply."""
 
 import math
 

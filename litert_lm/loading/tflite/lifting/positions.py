@@ -1,8 +1,8 @@
 """Works out values that depend only on the position, for every position at once.
 
 A mask has an element for each position and cache slot: a billion of them in a context of 32,000. But a causal or
-sliding mask depends only on the age, position - slot. So a value is a table over one of those three variables, and an op
-that mixes positions with slots is followed only where its result provably depends on the age alone.
+sliding mask depends only on the age, position - slot. So a value is a table over one of those three variables, and an
+op that mixes positions with slots is followed only where its result provably depends on the age alone.
 """
 
 import math
@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from litert_lm.graph import DType, Value, ops
-from litert_lm.loading.tflite.lifting.matching import MAX_DEPTH, MAX_ELEMENTS
+from litert_lm.loading.tflite.lifting.matching import MAX_DEPTH, unshaped
 
 _FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "add": np.add, "sub": np.subtract, "mul": np.multiply, "min": np.minimum, "max": np.maximum, "floor_mod": np.mod,
@@ -20,7 +20,7 @@ _FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "and": np.logical_and, "or": np.logical_or, "not": np.logical_not, "neg": np.negative, "abs": np.abs,
     "sign": np.sign,
 }  # fmt: skip
-_MAX_WORK = 2**27  # table entries
+_MAX_WORK = 2**29  # table entries
 
 
 class Table(NamedTuple):
@@ -29,13 +29,19 @@ class Table(NamedTuple):
 
 
 class Positions:
-    """For one context and one cache length. Slots run along the axis that has a given stride; None says that none does."""
+    """For one context and one cache length. Slots run along the axis with a given stride, or none if that is None."""
 
     def __init__(self, context: int, slots: int) -> None:
         self._slots = slots
         self.positions = np.arange(context, dtype=np.int32)
         self.ages = np.arange(1 - slots, context, dtype=np.int32)
+        self._work = 0
         self._tables: dict[tuple[Value, int | None], Table | None] = {}
+
+    def spend(self) -> bool:
+        """Counts one pass over a table, and says whether the work is still within its limit."""
+        self._work += len(self.ages)
+        return self._work <= _MAX_WORK
 
     def by_position(self, x: Value) -> np.ndarray | None:
         return self._entries(self._table(x, None, 0), "position", self.positions)
@@ -49,8 +55,8 @@ class Positions:
 
     def _table(self, x: Value, stride: int | None, depth: int) -> Table | None:
         if (x, stride) not in self._tables:
-            within_limits = depth < 2 * MAX_DEPTH and len(self._tables) * len(self.ages) < _MAX_WORK
-            if not within_limits:
+            if depth > 2 * MAX_DEPTH or not self.spend():
+                self._tables[x, stride] = None
                 return None
             self._tables[x, stride] = self._evaluate(x, stride, depth + 1)
         return self._tables[x, stride]
@@ -65,6 +71,8 @@ class Positions:
                 return self._table(x.inputs[0], stride, depth)
             case ops.Broadcast() | ops.Concat() if len(set(x.inputs)) == 1:
                 return self._repeated(x, stride, depth)
+            case ops.DynamicSlice(axis=0) if (x.size, stride) == (self._slots, 1):
+                return self._looked_up(unshaped(x.inputs[0]), self._table(x.inputs[1], None, depth))
             case ops.Cast():
                 return self._apply(x, lambda entries: entries, stride, depth)
             case ops.Select():
@@ -74,19 +82,28 @@ class Positions:
         return None
 
     def _constant(self, array: np.ndarray, stride: int | None) -> Table | None:
-        if array.size > 16 * MAX_ELEMENTS:
-            return None
-        if (array == array.flat[0]).all():
+        self._work += array.size
+        if array.size == 1 or (array == array.flat[0]).all():
             return Table("nothing", np.asarray(array.flat[0]))
         if stride is None:
             return None
         lines = array.reshape(-1, self._slots, stride)
         return Table("slot", lines[0, :, 0]) if (lines == lines[:1, :, :1]).all() else None
 
+    def _looked_up(self, source: Value, row: Table | None) -> Table | None:
+        """The position's row of a stored mask, whose diagonals each hold one value."""
+        if not isinstance(source.op, ops.Constant) or not row or not np.array_equal(row.entries, self.positions):
+            return None
+        rows = source.op.array.reshape(-1, self._slots)[: len(self.positions)]
+        self._work += rows.size
+        if row.over != "position" or len(rows) < len(self.positions) or not (rows[1:, 1:] == rows[:-1, :-1]).all():
+            return None
+        return Table("age", np.concatenate([rows[0, :0:-1], rows[:, 0]]))
+
     def _repeated(self, x: Value, stride: int | None, depth: int) -> Table | None:
         source = x.inputs[0]
-        for axis, length in enumerate(x.shape):
-            if length == source.shape[axis] == self._slots and math.prod(x.shape[axis + 1 :]) == stride:
+        for axis in range(len(x.shape)):
+            if source.shape[axis] == self._slots and math.prod(x.shape[axis + 1 :]) == stride:
                 return self._table(source, math.prod(source.shape[axis + 1 :]), depth)
         return self._table(source, None, depth)
 

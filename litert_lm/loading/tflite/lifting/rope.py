@@ -7,23 +7,23 @@ import numpy as np
 from litert_lm.graph import DType, Value, build, ops
 from litert_lm.loading.tflite.lifting.matching import (
     MAX_DEPTH,
+    MAX_ELEMENTS,
     common_row,
     constant,
     either_order,
     operands,
     rearranged,
+    scalar,
     scaled,
     unshaped,
 )
 
-_MAX_ELEMENTS = 2**17  # of all heads together
-_REARRANGING = (ops.Reshape, ops.Broadcast, ops.Concat)
+_REARRANGING = (ops.Reshape, ops.Broadcast, ops.Slice, ops.Concat)
 
 
 class _Wave(NamedTuple):
-    """magnitude * function(position * frequencies)."""
+    """magnitude * cos(position * frequencies), or the sine."""
 
-    function: str
     frequencies: np.ndarray
     magnitude: float
 
@@ -59,7 +59,7 @@ def _same_elements(a: Value, b: Value) -> bool:
 class RopeLifter:
     def __init__(self) -> None:
         self._frequencies_of: dict[Value, np.ndarray | None] = {}
-        self._wave_of: dict[Value, _Wave | None] = {}
+        self._wave_of: dict[tuple[Value, str], _Wave | None] = {}
 
     def rotate_half(self, value: Value) -> Value | None:
         """x * cos + concat(-second half, first half) * sin."""
@@ -112,34 +112,37 @@ class RopeLifter:
     def _term(self, product: Value, function: str, length: int) -> tuple[Value, _Wave] | None:
         """(x, wave) if `product` is x times a wave that is the same for each row of this length."""
         for x, other in either_order(product, "mul"):
-            wave = self._wave(other, 0)
-            if wave and wave.function == function and (row := common_row(wave.frequencies, length)) is not None:
-                return x, wave._replace(frequencies=row)
+            wave = self._wave(other, function, 0)
+            if wave and (row := common_row(wave.frequencies, length)) is not None:
+                return x, _Wave(row, wave.magnitude)
         return None
 
-    def _wave(self, x: Value, depth: int) -> _Wave | None:
-        if x not in self._wave_of:
-            self._wave_of[x] = self._find_wave(x, depth + 1) if depth < MAX_DEPTH and x.size <= _MAX_ELEMENTS else None
-        return self._wave_of[x]
+    def _wave(self, x: Value, function: str, depth: int) -> _Wave | None:
+        if (x, function) not in self._wave_of:
+            is_small = depth < MAX_DEPTH and x.size <= MAX_ELEMENTS
+            self._wave_of[x, function] = self._find_wave(x, function, depth + 1) if is_small else None
+        return self._wave_of[x, function]
 
-    def _find_wave(self, x: Value, depth: int) -> _Wave | None:
+    def _find_wave(self, x: Value, function: str, depth: int) -> _Wave | None:
+        if isinstance(x.op, ops.Constant):  # Gemma 4 pads with the cosine and sine of a frequency of 0
+            return _Wave(np.zeros(x.shape, np.float32), 1.0) if scalar(x) == (function == "cos") else None
         if isinstance(x.op, _REARRANGING):
-            waves = [wave for source in x.inputs if (wave := self._wave(source, depth))]
-            if len(waves) < len(x.inputs) or len({(wave.function, wave.magnitude) for wave in waves}) > 1:
+            waves = [wave for source in x.inputs if (wave := self._wave(source, function, depth))]
+            if len(waves) < len(x.inputs) or len({wave.magnitude for wave in waves}) > 1:
                 return None
-            return waves[0]._replace(frequencies=rearranged(x, [wave.frequencies for wave in waves]))
-        if isinstance(x.op, ops.Unary) and x.op.function in ("cos", "sin"):
-            frequencies = self._frequencies(x.inputs[0], depth)
-            return None if frequencies is None else _Wave(x.op.function, frequencies, 1.0)
+            return _Wave(rearranged(x, [wave.frequencies for wave in waves]), waves[0].magnitude)
+        if angles := operands(x, function):
+            frequencies = self._frequencies(angles[0], depth)
+            return None if frequencies is None else _Wave(frequencies, 1.0)
         source, factor = scaled(x)
-        if source is not x and (wave := self._wave(source, depth)):
-            return _Wave(wave.function, wave.frequencies.reshape(x.shape), wave.magnitude * factor)
+        if source is not x and (wave := self._wave(source, function, depth)):
+            return _Wave(wave.frequencies.reshape(x.shape), wave.magnitude * factor)
         return None
 
     def _frequencies(self, x: Value, depth: int) -> np.ndarray | None:
         """The array f for which x = position * f."""
         if x not in self._frequencies_of:
-            is_small = depth < MAX_DEPTH and x.size <= _MAX_ELEMENTS
+            is_small = depth < MAX_DEPTH and x.size <= MAX_ELEMENTS
             self._frequencies_of[x] = self._find_frequencies(x, depth + 1) if is_small else None
         return self._frequencies_of[x]
 
