@@ -24,4 +24,4 @@ with lm.Engine(args.model) as engine, engine.create_conversation(tools=[temperat
     # A model as small as the default must be made to call; a larger one decides for itself.
     chat.send_message("How warm is it in Cairo?", tool_choice="required")
     for message in chat.history:
-        print(f"{message['role']}:", str(message) or message.tool_calls or message.contents)
+        print(f"{message['role']}:", str(message) or message.tool_calls or list(message.contents))

@@ -6,8 +6,8 @@ import pytest
 
 from tests.support.manual import ROOT, readers_folder  # noqa: F401
 
-# Ray is no dependency, and starting it reaches out to the network.
-EXAMPLES = sorted({path.name for path in ROOT.glob("examples/*.py")} - {"ray_batch.py"})
+# Those in subfolders need packages that are no dependency, such as Ray.
+EXAMPLES = sorted(path.name for path in ROOT.glob("examples/*.py"))
 
 
 @pytest.mark.usefixtures("readers_folder")

@@ -84,12 +84,13 @@ class Conversation:
         self.max_output_tokens = max_output_tokens
         self.chat_template = chat_template
 
+        preface = [Message.system(system_message), *self.messages] if system_message else self.messages
         self._toolbox = Toolbox(self.tools)
         self._history = History.begin(
             ChatFormat(replace(runtime.model.text, chat_template=chat_template), runtime.tokenizer)
             if chat_template
             else runtime.chat_format,
-            [as_message(m) for m in ([Message.system(system_message)] if system_message else []) + [*self.messages]],
+            [as_message(message, runtime.capacity) for message in preface],
             list(self._toolbox.functions.values()),
             None if filter_channel_content_from_kv_cache is None else not filter_channel_content_from_kv_cache,
         )
@@ -127,7 +128,7 @@ class Conversation:
         """The same reply, in chunks as they are read."""
         self._context.check_open()
         progress = Progress()
-        chunks = self._chunks(as_message(message), self._rules(**options), progress)
+        chunks = self._chunks(as_message(message, self._context.runtime.capacity), self._rules(**options), progress)
         return self._turns.stream(chunks, progress)
 
     def render_message_to_string(self, message: MessageLike) -> str:

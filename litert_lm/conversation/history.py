@@ -1,12 +1,13 @@
 """What has been said in a conversation: as messages, as a template's entries and as tokens."""
 
 import copy
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from litert_lm.conversation.schemas import to_json
-from litert_lm.errors import InvalidArgumentError, UnsupportedError
+from litert_lm.errors import ContextLengthError, InvalidArgumentError, UnsupportedError
 from litert_lm.messages import Content, Contents, Message, MessageLike, content_items, parse_part
 from litert_lm.text.chat import ChatFormat
 from litert_lm.text.dialect import Entry
@@ -15,10 +16,11 @@ from litert_lm.text.tools.syntax import Function
 from litert_lm.text.transcript import Transcript, shared_length
 from litert_lm.text.window import Window
 
+_MOST_CHARACTERS_IN_A_TOKEN = 256
 _ROLES = ("system", "developer", "user", "assistant", "model", "tool")
 
 
-def as_message(given: MessageLike) -> Message:
+def as_message(given: MessageLike, capacity: float = math.inf) -> Message:
     """A checked copy, so that the caller's later edits do not reach the history."""
     if isinstance(given, str | Contents | Content):
         given = Message.user(Contents.of(given))
@@ -36,6 +38,8 @@ def as_message(given: MessageLike) -> Message:
             raise UnsupportedError(f"Content of type {kind!r} is not supported: this library takes text only.")
         if parse_part(item) is None:
             raise InvalidArgumentError(f"A message's part must be text or a tool_response, not {item!r:.200}.")
+    if (length := len(str(message))) > capacity * _MOST_CHARACTERS_IN_A_TOKEN:  # too slow to tokenise just to refuse
+        raise ContextLengthError(f"The message has {length} characters, but max_num_tokens is {capacity}. Shorten it.")
     return message
 
 

@@ -10,7 +10,7 @@ from litert_lm.text.dialect import Dialect, Entry
 from litert_lm.text.literal import Guard
 from litert_lm.text.metadata import Channel, TextMetadata
 from litert_lm.text.sandbox import Template
-from litert_lm.text.stops import start_ids
+from litert_lm.text.stops import resolve_stops, start_ids
 from litert_lm.text.tokenizer import Tokenizer
 from litert_lm.text.tools import choose_syntax
 from litert_lm.text.tools.syntax import Function
@@ -30,7 +30,10 @@ class ChatFormat:
         known = [c for place in (source, tokenizer.markers) for c in _KNOWN_CHANNELS if c.end in place]
         self.channels = metadata.channels or tuple(known[:1])
         self.empty_transcript = Transcript(tokenizer, start_ids(metadata, tokenizer))
-        self._special_tokens = {"bos_token": "", **metadata.special_tokens}  # the transcript adds the start token
+        # A .litertlm file names neither. The transcript adds the start token, and the end token is the first stop.
+        stops = (resolve_stops([spec], tokenizer).tokens for spec in metadata.stop_tokens)
+        end = next((tokenizer.token_bytes(token).decode(errors="replace") for tokens in stops for token in tokens), "")
+        self._special_tokens = {"bos_token": "", "eos_token": end, **metadata.special_tokens}
 
         # The system and the assistant may write about thinking and calls. Nobody may open or close a turn.
         inner = [syntax.opening, syntax.closing, *syntax.other_markers, "<|think|>"]

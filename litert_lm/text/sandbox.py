@@ -155,8 +155,7 @@ class _Environment(ImmutableSandboxedEnvironment):
         self.filters = {name: _bounded_filter(name, function) for name, function in offered.items()}
         self.filters |= {"_ticking": _ticking, "_sized": _sized}
         self.globals = {
-            "range": self.globals["range"],
-            "dict": dict,
+            **{name: self.globals[name] for name in ("range", "dict", "cycler", "joiner")},
             "namespace": _OpaqueNamespace,
             "raise_exception": _refuse,
             "strftime_now": lambda pattern: datetime.now().strftime(pattern[:256]),

@@ -56,10 +56,13 @@ class Transcript:
     def _after_token(self, start: _Stretch, end: _Stretch, shared: int) -> tuple[int, int] | None:
         detokenizer, offset, cut = Detokenizer(self.tokenizer), start.offset, None
         for position in range(start.position, end.position):
-            offset += len(detokenizer.push(self.ids[position]))
+            offset += len(text := detokenizer.push(self.ids[position]))
             if offset > shared:
                 break
-            if detokenizer.is_whole:
+            # A control token is tokenised again with what follows, because some swallow the spaces after them.
+            if self.tokenizer.control_tokens.get(text) == self.ids[position]:
+                cut = offset - len(text), position
+            elif detokenizer.is_whole:
                 cut = offset, position + 1
         return cut
 

@@ -164,6 +164,8 @@ def test_the_context_is_usable_to_its_end_and_a_longer_prompt_changes_nothing(ch
     chat = puppet.chat()
     with pytest.raises(lm.ContextLengthError, match=r"\b119 tokens.* 64\b"):
         chat.send_message("x" * 100)
+    with pytest.raises(lm.ContextLengthError, match="1000000 characters"):
+        chat.send_message("x" * 10**6)
     assert (chat.history, chat.token_count) == ([], 0)
     puppet.says("x" * 100)
     assert (chat.send_message("q").finish_reason, chat.token_count) == ("context", 64)
@@ -217,3 +219,18 @@ def test_a_real_model_answers_and_stops(smollm2):
     with lm.Engine(smollm2, lm.Backend.CPU()) as engine, engine.create_conversation(system_message="Be brief.") as chat:
         reply = chat.send_message("What is the capital of France?", max_output_tokens=20)
     assert (str(reply), reply.finish_reason) == ("The capital of France is Paris.", "stop")
+
+
+@pytest.mark.parametrize("name", ["gemma3_int4b32_gpu_ring", "lfm2_int8"])
+def test_turns_of_a_converted_model_equal_a_cold_run(tiny_models, backend, name):
+    """The first has a sliding window that wraps, and the second a state that cannot be rewound."""
+    path, device = tiny_models / f"{name}.litertlm", getattr(lm.Backend, backend.upper())()
+    with lm.Engine(path, device, activation_data_type=lm.ActivationDataType.FLOAT32) as engine:
+        chat = engine.create_conversation(max_output_tokens=6)
+        for text in ("The river", "And then?", "Why?"):
+            reply = chat.send_message(text)
+        tokens, count = chat._context.tokens, reply.usage.completion_tokens
+    with lm.Engine(path, device, activation_data_type=lm.ActivationDataType.FLOAT32) as engine:
+        cold = engine.create_session(apply_prompt_template=False, max_output_tokens=6)
+        cold.run_prefill([tokens[:-count]])
+        assert cold.run_decode().token_ids == [tokens[-count:]]

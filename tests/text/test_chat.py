@@ -42,6 +42,12 @@ def test_one_start_token_or_none(template, start, expected):
     assert text_of(["q"], chat_template=template, start_token=start, special_tokens={"bos_token": "<bos>"}) == expected
 
 
+def test_without_a_named_end_token_a_template_gets_the_first_stop():
+    assert (
+        text_of(["q"], chat_template="{{ 'a' + eos_token }}", stop_tokens=("User:", ".<turn|>\n", (1,))) == "a<turn|>"
+    )
+
+
 def test_templates_get_strings_or_lists_as_they_need():
     for message in ("hi", Contents.of("h", "i")):
         assert text_of([message], chat_template=CHATML) == "<|im_start|>user\nhi<|im_end|>\n<|im_start|>assistant\n"

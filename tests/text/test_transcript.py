@@ -1,8 +1,9 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from litert_lm.text.tokenizer import from_json
 from litert_lm.text.transcript import Transcript
-from tests.support.chat import TOKENIZER
+from tests.support.chat import TOKENIZER, tokenizer_json
 
 texts = st.lists(st.sampled_from(["he", "llo", "\n", " ", "a", "😀", "<turn|>", "<|turn>", "<think>", "<"])).map(
     "".join
@@ -27,3 +28,9 @@ def test_dropping_every_reply_does_not_tokenise_old_turns_again(monkeypatch):
         transcript = transcript.with_prompt(text + "<|turn>q<|turn>").with_reply(thought)
         text += "<|turn>q<|turn>a"
     assert max(lengths) < 30
+
+
+def test_an_end_of_turn_token_swallows_the_newline_after_it_as_phi_3s_does():
+    tokenizer = from_json(tokenizer_json().replace('"rstrip": false', '"rstrip": true'))
+    transcript = Transcript(tokenizer, []).with_prompt("<|turn>\n").with_reply(tokenizer.encode("a<turn|>"))
+    assert transcript.with_prompt("<|turn>\na<turn|>\nb").ids == tokenizer.encode("<|turn>a<turn|>b")
