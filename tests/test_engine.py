@@ -8,7 +8,7 @@ import pytest
 
 import litert_lm as lm
 from litert_lm import loading
-from litert_lm.runtime import startup
+from litert_lm.backends import webgpu
 from tests.support.engines import BACKENDS, answer_in_worker, settings_of
 from tests.support.executors import executor_of, use_strict_executor
 
@@ -118,7 +118,7 @@ def test_without_an_adapter_the_default_is_the_cpu(checkpoints, monkeypatch):
     def find_none(name):
         raise lm.NoAdapterError("There is none.")
 
-    monkeypatch.setattr(startup, "find_adapter", find_none)
+    monkeypatch.setattr(webgpu, "find_adapter", find_none)
     assert lm.Engine(checkpoints["llama"]).device_info.backend == "cpu"
     with pytest.raises(lm.NoAdapterError):
         lm.Engine(checkpoints["llama"], lm.Backend.GPU())

@@ -25,6 +25,10 @@ class Span(NamedTuple):
     tokens: Sequence[int]
     # [len(tokens), width], in place of the graph's `embeddings`. All spans of a step have them, or none does.
     embeddings: np.ndarray | None = None
+    # [len(tokens), 2]: the first and last position that each row attends to, in place of "all up to its own". Both rise
+    # with the rows, enclose the row's own, and end within the span. A cache's window limits them on both sides.
+    # This serves an image's tokens that see each other, and an encoder's inputs, packed one after another.
+    visible: np.ndarray | None = None
 
 
 class Pick(NamedTuple):

@@ -61,6 +61,11 @@ def rms_norm(x: Value, gain: np.ndarray | None, epsilon: float) -> Value:
     return Value(ops.RmsNorm(gain, epsilon), (x,), x.shape)
 
 
+def layer_norm(x: Value, gain: np.ndarray, bias: np.ndarray, epsilon: float) -> Value:
+    _require(x.shape and gain.shape == bias.shape == x.shape[-1:], "layer_norm", x.shape, gain.shape, bias.shape)
+    return Value(ops.LayerNorm(_floats(gain), epsilon, _floats(bias)), (x,), x.shape)
+
+
 def rope(x: Value, frequencies: np.ndarray, magnitude: float = 1.0) -> Value:
     _require(len(x.shape) == 2 and 0 < 2 * len(frequencies) <= x.shape[1], "rope", x.shape, frequencies.shape)
     return Value(ops.Rope(_floats(frequencies), magnitude), (x,), x.shape)

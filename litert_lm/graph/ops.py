@@ -104,6 +104,15 @@ class RmsNorm(Op):
 
 
 @dataclass(frozen=True, eq=False)
+class LayerNorm(Op):
+    """(x) -> the RmsNorm of x less its mean, plus `bias`."""
+
+    gain: np.ndarray
+    epsilon: float
+    bias: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
 class Rope(Op):
     """(x [heads, size]) -> x with elements i and i + n turned by position * frequencies[i], and times `magnitude`.
 

@@ -39,9 +39,12 @@ def load(settings: EngineSettings, times: BenchmarkInfo) -> Loaded:
             with times.init_phase("tokenizer"):
                 return model.load_tokenizer()
 
-        adapter = (
-            None if named == "cpu" else start(lambda: find_adapter(main.advanced_settings.preferred_device_substr))
-        )
+        adapter = None
+        if named != "cpu":
+            from litert_lm.backends import webgpu
+
+            webgpu.import_driver()
+            adapter = start(lambda: webgpu.find_adapter(main.advanced_settings.preferred_device_substr))
         with times.init_phase("model assets"):
             from litert_lm.loading import open_model
 
@@ -82,12 +85,6 @@ def load_draft(settings: EngineSettings, target: Loaded) -> Executor | None:
         raise InvalidArgumentError(f"{path} has recurrent layers, which cannot be rewound, so it cannot draft.")
     backend = target.executor.device_info.backend
     return create_executor(backend, graph, replace(target.executor.options, capacity=capacity))
-
-
-def find_adapter(name: str) -> DeviceInfo:
-    from litert_lm.backends import webgpu
-
-    return webgpu.find_adapter(name)
 
 
 def create_executor(backend: str, graph: Graph, executor_options: ExecutorOptions) -> Executor:

@@ -20,6 +20,7 @@ class Case:
     body: Callable[[np.random.Generator, Value], Value | tuple]
     steps: tuple[int, ...] = (1, 5)  # the rows of each step, one after another in one slot
     magnitude: float = 1.0
+    blocks: int = 0  # if set, rows see the whole of their own block of so many, and nothing else
     shortcuts: bool = False  # whether default settings run it in less than float32
 
     def graph(self):
@@ -98,6 +99,12 @@ def sandwich(make, rng, x):
     total = build.add(x, build.rms_norm(product(make, width, rng, x), gain(rng, width), 1e-6))
     branch = product(make, width, rng, build.rms_norm(total, gain(rng, width), 1e-5))
     return build.rms_norm(build.add(total, branch), gain(rng, width), 1e-6)
+
+
+def layer_norms(rng, x):
+    normed = build.layer_norm(build.add(x, 30.0), gain(rng, x.size), gain(rng, x.size), 1e-5)
+    total = build.add(normed, product(F32, x.size, rng, normed))
+    return product(F32, 9, rng, build.layer_norm(total, gain(rng, x.size), gain(rng, x.size), 1e-5))
 
 
 def attend(rng, x, *, heads, cache_heads, size, window=None, pairs=None, norms=False, soft_cap=None, shared=False):
@@ -247,6 +254,15 @@ CASES = [
         LONG,
         shortcuts=True,
     ),
+    Case(
+        "attention-both-ways",
+        16,
+        partial(attend, heads=2, cache_heads=2, size=32, window=30),
+        (11, 70),
+        blocks=45,
+        shortcuts=True,
+    ),
+    Case("layer-norms", 133, layer_norms),
     Case("unary", 9, unary_functions, magnitude=3.0),
     Case("saturating", 6, saturating, (1,)),
     Case("binary", 9, binary_functions),

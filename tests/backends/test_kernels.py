@@ -44,6 +44,9 @@ def check(device, case, **options):
         span = Span(
             1, start, rng.integers(0, 23, rows).tolist(), case.magnitude * rng.standard_normal((rows, case.width))
         )
+        if case.blocks:
+            firsts = start + np.arange(rows) // case.blocks * case.blocks
+            span = span._replace(visible=np.stack([firsts, np.minimum(firsts + case.blocks, start + rows) - 1], 1))
         for executor in (cpu, gpu):
             executor.forward([span], logits=True)
         if case.shortcuts and not options.exact:

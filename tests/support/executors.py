@@ -3,6 +3,7 @@
 import collections
 
 import litert_lm as lm
+from litert_lm.backends import webgpu
 from litert_lm.backends.cpu import CpuExecutor
 from litert_lm.backends.executor import DeviceInfo
 from litert_lm.runtime import startup
@@ -107,7 +108,7 @@ class StrictExecutor(CpuExecutor):
 def use_strict_executor(monkeypatch, adapter=None):
     """Every engine then runs on a StrictExecutor, whichever back end it names."""
     monkeypatch.setattr(startup, "create_executor", lambda backend, graph, options: StrictExecutor(graph, options))
-    monkeypatch.setattr(startup, "find_adapter", lambda name: adapter or DeviceInfo("Test GPU", "gpu", "none"))
+    monkeypatch.setattr(webgpu, "find_adapter", lambda name: adapter or DeviceInfo("Test GPU", "gpu", "none"))
 
 
 def executor_of(engine):

@@ -33,22 +33,26 @@ class LayerCache:
         self.entries[0, :, start:end] = keys.swapaxes(0, 1)
         self.entries[1, :, start:end] = values.swapaxes(0, 1)
 
-    def attend(self, op: ops.Attention, start: int, queries: np.ndarray) -> np.ndarray:
-        firsts = range(0, len(queries), _QUERY_BLOCK)
-        return np.concatenate([self._attend(op, start + at, queries[at : at + _QUERY_BLOCK]) for at in firsts])
+    def attend(self, op: ops.Attention, start: int, queries: np.ndarray, visible: np.ndarray | None) -> np.ndarray:
+        positions = np.arange(start, start + len(queries))
+        oldest, newest = (np.zeros_like(positions), positions) if visible is None else visible.T
+        if self._window:
+            oldest = np.maximum(oldest, positions - self._window + 1)
+            newest = np.minimum(newest, positions + self._window - 1)
+        blocks = (slice(at, at + _QUERY_BLOCK) for at in range(0, len(queries), _QUERY_BLOCK))
+        return np.concatenate([self._attend(op, queries[block], oldest[block], newest[block]) for block in blocks])
 
-    def _attend(self, op: ops.Attention, start: int, queries: np.ndarray) -> np.ndarray:
+    def _attend(self, op: ops.Attention, queries: np.ndarray, oldest: np.ndarray, newest: np.ndarray) -> np.ndarray:
         rows, _, size = queries.shape
         heads = op.cache.heads
-        first = max(0, start + 1 - self._window) if self._window else 0
-        keys, values = self.entries[:, :, first : start + rows]
+        keys, values = self.entries[:, :, oldest[0] : newest[-1] + 1]
         grouped = (queries * op.scale).swapaxes(0, 1).reshape(heads, -1, size)
         scores = grouped @ keys.swapaxes(1, 2)
         if op.soft_cap:
             scores = op.soft_cap * np.tanh(scores / op.soft_cap)
         if rows > 1:
-            age = np.arange(start, start + rows)[:, None] - np.arange(first, start + rows)
-            hidden = (age < 0) | (age >= (self._window or np.inf))
+            positions = np.arange(oldest[0], newest[-1] + 1)
+            hidden = (positions < oldest[:, None]) | (positions > newest[:, None])
             np.copyto(scores.reshape(-1, *hidden.shape), -np.inf, where=hidden)
         scores -= scores.max(axis=-1, keepdims=True)
         weights = np.exp(scores, out=scores)

@@ -120,6 +120,7 @@ class _Step:
     """The ops that depend on which rows a step has."""
 
     def __init__(self, spans: Sequence[Span], slots: list[_Slot], matrices: dict[Weight, Matrix]) -> None:
+        self._spans = spans
         self._matrices = matrices
         self._parts: list[tuple[_Slot, int, slice]] = []
         self._new_states: dict[State, np.ndarray] = {}
@@ -151,7 +152,10 @@ class _Step:
             case ops.Attention(cache):
                 queries = self.for_every_row(inputs[0])
                 return np.concatenate(
-                    [slot.caches[cache].attend(op, at, queries[rows]) for slot, at, rows in self._parts]
+                    [
+                        slot.caches[cache].attend(op, start, queries[rows], span.visible)
+                        for (slot, start, rows), span in zip(self._parts, self._spans, strict=True)
+                    ]
                 )
             case ops.StateRead(state):
                 zeros = np.zeros(state.shape, np.float32)

@@ -69,7 +69,9 @@ def _evaluate(value: Value, inputs: list[np.ndarray]) -> np.ndarray:
             rows = table.take(x.clip(0, table.rows - 1).ravel())
             return rows.to_float32().reshape(-1, *value.shape)
         case ops.RmsNorm(gain, epsilon):
-            return x * (1 / np.sqrt(np.vecdot(x, x) / len(gain) + epsilon))[..., None] * gain
+            return _rms_norm(x, gain, epsilon)
+        case ops.LayerNorm(gain, epsilon, bias):
+            return _rms_norm(x - x.mean(-1, keepdims=True), gain, epsilon) + bias
         case ops.Unary(function):
             return _UNARY[function](x)
         case ops.Binary(function):
@@ -101,6 +103,10 @@ def _evaluate(value: Value, inputs: list[np.ndarray]) -> np.ndarray:
         case ops.MatMul():
             return x @ inputs[1]
     raise AssertionError(f"{value} needs more than its inputs")
+
+
+def _rms_norm(x: np.ndarray, gain: np.ndarray, epsilon: float) -> np.ndarray:
+    return x * (1 / np.sqrt(np.vecdot(x, x) / len(gain) + epsilon))[..., None] * gain
 
 
 def _same_rows(arrays: list[np.ndarray]) -> list[np.ndarray]:

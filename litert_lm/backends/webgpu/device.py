@@ -68,6 +68,7 @@ class Device:
         )
         api = f"{info['backend_type']} through {driver.name}"
         self.info = DeviceInfo(info["device"], "gpu", api, info["adapter_type"] == "CPU", tuple(features))
+        self.identity = f"{self.info} {info['description']}"  # the description has the driver's version
         self.failed = False
         self._pipelines: dict[str, tuple[Any, Any]] = {}
         self._compiling = threading.Lock()
@@ -92,8 +93,8 @@ class Device:
         usage = self.driver.api.BufferUsage
         if nbytes > self.capabilities.max_buffer_bytes:
             raise OutOfMemoryError(
-                f"One buffer needs {nbytes:,} bytes, and {self.info.name} allows {self.capabilities.max_buffer_bytes:,}. "
-                "Lower max_num_tokens, or use Backend.CPU()."
+                f"One buffer needs {nbytes:,} bytes, and {self.info.name} allows "
+                f"{self.capabilities.max_buffer_bytes:,}. Lower max_num_tokens, or use Backend.CPU()."
             )
         binding = usage.UNIFORM if uniform else usage.STORAGE
         with self.typed_errors():
@@ -180,6 +181,13 @@ def open_device(name_substring: str = "") -> Device:
             shared = (d for d in _devices.values() if d.driver is driver and d.info.name == adapter.info["device"])
             _devices[key] = next((device for device in shared if not device.failed), None) or Device(driver, adapter)
         return _devices[key]
+
+
+def import_driver() -> None:
+    """The part of opening a device that needs the interpreter. The rest can run beside other work."""
+    choice = os.environ.get(DRIVER_VARIABLE, "").lower() or ("dawn" if importlib.util.find_spec("wgpudawn") else "wgpu")
+    with contextlib.suppress(KeyError, ImportError):  # open_device explains
+        _DRIVERS[choice]()
 
 
 def find_adapter(name_substring: str = "") -> DeviceInfo:

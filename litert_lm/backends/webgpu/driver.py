@@ -10,6 +10,8 @@ none: shapes are checked when the graph is built, and every index that comes fro
 import abc
 import contextlib
 import importlib
+import os
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -40,6 +42,9 @@ class Driver(abc.ABC):
         self._ffi, self._lib = c_layer.ffi, c_layer.lib
 
     def adapters(self) -> list[Any]:
+        if sys.platform == "linux" and "XDG_RUNTIME_DIR" not in os.environ:
+            # With no desktop, Mesa's layer that orders the adapters only prints errors.
+            os.environ.setdefault("NODEVICE_SELECT", "1")
         return self.api.gpu.enumerate_adapters_sync()
 
     def matrix_shape(self, adapter: Any) -> tuple[int, int] | None:

@@ -2,15 +2,17 @@
 
 import contextlib
 import functools
+import itertools
 import struct
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
 from litert_lm.backends.executor import PICKED, Executor, ExecutorOptions, PendingPicks, Pick, Picked, Span
 from litert_lm.backends.webgpu.device import Device, open_device
+from litert_lm.backends.webgpu.disk_cache import DiskCache
 from litert_lm.backends.webgpu.dispatch import Scratch, Storage
 from litert_lm.backends.webgpu.driver import Command
 from litert_lm.backends.webgpu.lowering import Lowering, Resources, StepKind
@@ -19,13 +21,15 @@ from litert_lm.backends.webgpu.program import Arena, Program
 from litert_lm.backends.webgpu.sampler import Sampler
 from litert_lm.backends.webgpu.shaders import MAX_ROWS
 from litert_lm.backends.webgpu.slots import Slots
-from litert_lm.backends.webgpu.tiling import Tiler
+from litert_lm.backends.webgpu.tiling import FEW_ROWS, Tiler
+from litert_lm.backends.webgpu.tuning import Tuner
 from litert_lm.backends.webgpu.weights import WeightStore
 from litert_lm.errors import InvalidArgumentError, LiteRtLmError, OutOfMemoryError, UnsupportedModelError
 from litert_lm.graph import Graph
 
 _ROW = struct.Struct("IIII")
 _MAX_LOGIT_BYTES = 2**26
+_LEAST_TUNED_BYTES = 2**25
 # A submission cannot be interrupted, and a long one trips the system's watchdog. These last tens of milliseconds.
 _SUBMISSION_OPERATIONS = {"DiscreteGPU": 1e11, "CPU": float("inf")}
 _SHORT_SUBMISSION_OPERATIONS = 2e10
@@ -55,12 +59,24 @@ class Step:
     sampler: Sampler | None
 
 
+def _sights(start: int, visible: np.ndarray | None) -> Iterable[int]:
+    """Each row's `sight`, as common.wgsl describes it."""
+    if visible is None:
+        return itertools.repeat(0)
+    positions = start + np.arange(len(visible))
+    behind = np.where(visible[:, 0] > 0, positions - visible[:, 0] + 1, 0)
+    return (behind << 16 | visible[:, 1] - positions).tolist()
+
+
 class WebGpuExecutor(Executor):
     def __init__(self, graph: Graph, options: ExecutorOptions, device: Device | None = None) -> None:
         super().__init__(graph, options)
         self.device = device or open_device(options.adapter_name)
         self.device_info = self.device.info
+        cache = DiskCache(options.cache_dir) if options.cache_dir else None
+        self._tuner = Tuner(self.device, cache, options.compile_threads) if cache and self._is_worth_tuning() else None
         tiler = Tiler(self.device.capabilities, options)
+        tiler = replace(tiler, choose=self._tuner.choose) if self._tuner else tiler
         self._row_counts = tiler.row_counts(graph)
         if self._row_counts[-1] > MAX_ROWS:
             raise InvalidArgumentError(f"The GPU prefills at most {MAX_ROWS} rows at once, not {self._row_counts[-1]}.")
@@ -78,13 +94,17 @@ class WebGpuExecutor(Executor):
         self._weights = WeightStore(self.device, options)
         self.slots = Slots(self.device, graph, options, self.max_rows)
         self._resources = Resources(
-            tiler, self._weights, self.slots, Storage(self.device.buffer(MAX_ROWS * _ROW.size, uniform=True))
+            tiler, self._weights, self.slots, Storage(self.device.buffer(MAX_ROWS * _ROW.size, uniform=True)), cache
         )
         self._patterns: dict[Graph, Patterns] = {}
         self._steps: dict[StepKind, Step] = {}
         self._unsubmitted: list[Command] = []
         self._last_logits: tuple[Step, int] | None = None
         self._load()
+
+    def _is_worth_tuning(self) -> bool:
+        large = sum(weight.nbytes for weight in self.graph.weights) >= _LEAST_TUNED_BYTES
+        return large and self.options.tuned and self.options.cache_tuning and not self.device_info.is_software
 
     def _load(self) -> None:
         try:
@@ -117,7 +137,7 @@ class WebGpuExecutor(Executor):
         tiler, graph = self._resources.tiler, variant or self.graph
         rows = next(count for count in self._row_counts if count >= rows)
         given = given or (graph.embeddings is not None and not graph.embeddings.inputs)
-        kind = StepKind(graph, rows, tiler.reach(end), logits, spans == 1 and rows > tiler.FEW_ROWS, given)
+        kind = StepKind(graph, rows, tiler.reach(end), logits, spans == 1 and rows > FEW_ROWS, given)
         if kind not in self._steps:
             self._steps[kind] = self._compile(kind)
         return self._steps[kind]
@@ -128,8 +148,11 @@ class WebGpuExecutor(Executor):
             self._patterns[kind.graph] = Patterns(
                 kind.graph, fuse=self.options.fuse, base=self.graph, rows_that_fit=fits
             )
+        lower = functools.partial(Lowering, kind, self._patterns[kind.graph], self._resources)
+        # Decoding and long prompts are where the time goes.
+        tuner = self._tuner if kind.rows in (1, self.max_rows) and kind.graph is self.graph else None
         try:
-            lowering = Lowering(kind, self._patterns[kind.graph], self._resources)
+            lowering = tuner.lower(lower, self._weights.finish_uploads) if tuner else lower()
         except RecursionError:
             raise UnsupportedModelError(
                 "The model's ops are nested too deeply for the GPU; use Backend.CPU()."
@@ -152,9 +175,10 @@ class WebGpuExecutor(Executor):
     def forward(self, spans: Sequence[Span], *, logits: bool, variant: Graph | None = None) -> None:
         self._submit()  # it would see this step's uploads
         table, end = [], 0
-        for slot, start, tokens, _ in spans:
+        for slot, start, tokens, _, visible in spans:
             last = start + len(tokens) - 1
-            table += [_ROW.pack(slot, position, last - position, 0) for position in range(start, last + 1)]
+            for position, sight in zip(range(start, last + 1), _sights(start, visible), strict=False):
+                table.append(_ROW.pack(slot, position, last - position, sight))
             end = max(end, last + 1)
             skipped = int(tokens[0] == PICKED)
             if skipped < len(tokens):
@@ -190,7 +214,8 @@ class WebGpuExecutor(Executor):
     def pick(self, picks: Sequence[Pick]) -> PendingPicks:
         assert self._last_logits
         step, rows = self._last_logits
-        assert (sampler := step.sampler) and len(picks) == rows
+        sampler = step.sampler
+        assert sampler and len(picks) == rows
         commands, self._unsubmitted = self._unsubmitted + sampler.prepare(picks).commands(rows), []
         staging = sampler.staging.pop() if sampler.staging else self.device.staging_buffer(sampler.results.size)
         read = self.device.submit_and_read(self.device.encode(commands), sampler.results, staging)

@@ -4,14 +4,17 @@ Lowering is on demand. Matrix products and attention are lowered in the graph's 
 what comes before it as its kernel can. Whatever is asked for and was not taken in gets a dispatch of its own.
 """
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from litert_lm.backends.webgpu.disk_cache import DiskCache
 from litert_lm.backends.webgpu.dispatch import Dispatch, Scratch, Storage, View
 from litert_lm.backends.webgpu.lower import attention, generic, products, rows
 from litert_lm.backends.webgpu.patterns import Patterns, operands, run_offset, unreshaped
+from litert_lm.backends.webgpu.shaders import Kernel, kernel
 from litert_lm.backends.webgpu.slots import Slots
-from litert_lm.backends.webgpu.tiling import Tiler
+from litert_lm.backends.webgpu.tiling import ProductShape, Tiler
 from litert_lm.backends.webgpu.weights import WeightStore
 from litert_lm.graph import Graph, Value, ops
 
@@ -35,6 +38,10 @@ class Resources:
     weights: WeightStore
     slots: Slots
     step_rows: Storage
+    cache: DiskCache | None
+
+    def kernel(self, name: str, **parameters: Hashable) -> Kernel:
+        return kernel(name, self.cache, **parameters)
 
 
 class Lowering:
@@ -43,6 +50,7 @@ class Lowering:
         self.patterns = patterns
         self.resources = resources
         self.dispatches: list[Dispatch] = []
+        self.products: dict[ProductShape, list[list[Dispatch]]] = {}  # the dispatches of each, for tuning
         self.views: dict[Value, View] = {}
         # Attention that has run, but whose splits are not merged: (the partial results, how many splits).
         self.unmerged: dict[Value, tuple[Scratch, int]] = {}
@@ -61,7 +69,8 @@ class Lowering:
         for value in values:
             if isinstance(value.op, ops.Linear):
                 if (product := patterns.products[value]) not in lowered:
-                    products.lower(self, product)
+                    first = len(self.dispatches)
+                    self.products.setdefault(products.lower(self, product), []).append(self.dispatches[first:])
                     lowered.add(product)
             elif isinstance(value.op, ops.Attention):
                 attention.lower(self, value)
@@ -96,7 +105,7 @@ class Lowering:
         if (offset := run_offset(value)) is not None:
             whole = self.view(operands(value)[0])
             self.views[value] = whole._replace(offset=whole.offset + offset)
-        elif isinstance(value.op, ops.RmsNorm | ops.Attention):
+        elif isinstance(value.op, ops.RmsNorm | ops.LayerNorm | ops.Attention):
             rows.lower(self, value)
         elif not products.lower_embedding(self, value):
             self.views[value] = View(generic.lower(self, value), value.size)

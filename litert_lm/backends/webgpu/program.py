@@ -27,25 +27,23 @@ class Arena:
         return self._constants[data]
 
     def plan(self, dispatches: Sequence[Dispatch], rows: int, own: Iterable[Scratch]) -> dict[Scratch, Any]:
-        """Gives each scratch the smallest buffer that is free for its lifetime. Those in `own` get a new one."""
+        """Largest first, gives each scratch a buffer that is free for its lifetime. Those in `own` get a new one."""
         placed = {scratch: self.device.buffer(4 * rows * scratch.words_per_row) for scratch in own}
-        last_use = {memory: dispatch for dispatch in dispatches for memory in dispatch.bound if memory not in placed}
-        free = list(self._scratch)
-        for dispatch in dispatches:
-            used = [memory for memory in dict.fromkeys(dispatch.bound) if isinstance(memory, Scratch)]
-            for scratch in used:
-                if scratch not in placed:
-                    placed[scratch] = self._take(free, 4 * rows * scratch.words_per_row)
-            free += [placed[scratch] for scratch in used if last_use.get(scratch) is dispatch]
+        first_uses: dict[Scratch, int] = {}
+        lifetimes: dict[Scratch, int] = {}  # a bit for each dispatch
+        for index, dispatch in enumerate(dispatches):
+            for memory in dispatch.bound:
+                if isinstance(memory, Scratch) and memory not in placed:
+                    lifetimes[memory] = (2 << index) - (1 << first_uses.setdefault(memory, index))
+        busy = dict.fromkeys(sorted(self._scratch, key=lambda buffer: buffer.size), 0)
+        for scratch in sorted(lifetimes, key=lambda scratch: -scratch.words_per_row):
+            nbytes, lifetime = 4 * rows * scratch.words_per_row, lifetimes[scratch]
+            buffer = next((free for free, used in busy.items() if not used & lifetime and free.size >= nbytes), None)
+            if buffer is None:
+                self._scratch.append(buffer := self.device.buffer(nbytes))
+            busy[buffer] = busy.get(buffer, 0) | lifetime
+            placed[scratch] = buffer
         return placed
-
-    def _take(self, free: list[Any], nbytes: int) -> Any:
-        buffer = min((buffer for buffer in free if buffer.size >= nbytes), key=lambda buffer: buffer.size, default=None)
-        if buffer is None:
-            self._scratch.append(self.device.buffer(nbytes))
-            return self._scratch[-1]
-        free.remove(buffer)
-        return buffer
 
     def close(self) -> None:
         self._scratch.clear()

@@ -10,7 +10,7 @@ from litert_lm.backends.executor import Pick, Picked
 from litert_lm.backends.webgpu.dispatch import Dispatch, Memory, Scratch, Storage
 from litert_lm.backends.webgpu.lowering import Resources
 from litert_lm.backends.webgpu.program import Arena, Program
-from litert_lm.backends.webgpu.shaders import ceil_div, kernel
+from litert_lm.backends.webgpu.shaders import ceil_div
 from litert_lm.backends.webgpu.tiling import THREADS
 
 _PICK = struct.Struct("fIffI fffI III i")
@@ -25,6 +25,7 @@ class Sampler:
 
     def __init__(self, arena: Arena, resources: Resources, logits: Any, rows: int, vocabulary: int) -> None:
         self._arena = arena
+        self._resources = resources
         self._device = arena.device
         self._rows = rows
         self._vocabulary = vocabulary
@@ -94,7 +95,9 @@ class Sampler:
         memory["adjusted"] = Scratch(self._vocabulary) if adjusts else memory["logits"]
 
         def stage(name: str, threads: int, groups: int, **parameters: int) -> Dispatch:
-            program = kernel(name, vocabulary=self._vocabulary, chunk_size=chunk_size, threads=threads, **parameters)
+            program = self._resources.kernel(
+                name, vocabulary=self._vocabulary, chunk_size=chunk_size, threads=threads, **parameters
+            )
             return Dispatch(name, program, memory, (groups, 1))
 
         return [

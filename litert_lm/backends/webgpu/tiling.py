@@ -1,7 +1,8 @@
 """How each kernel divides its work, from the problem's shape and the device's limits."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from litert_lm.backends.executor import ExecutorOptions
 from litert_lm.backends.webgpu.device import Capabilities
@@ -11,18 +12,29 @@ from litert_lm.backends.webgpu.weights import Format
 from litert_lm.graph import Graph
 
 THREADS = 256  # what every device allows
+# Above this many rows, tiles beat reading the weights once for each eight.
+FEW_ROWS = 48
+# A gated mat-vec with this many weight rows in a workgroup makes one whole block of output, and can pack it.
+GATED_BLOCK_ROWS = 64
+
+
+class ProductShape(NamedTuple):
+    format: Format
+    weight_rows: int
+    rows: int
+    gated: bool
 
 
 class MatvecTile(NamedTuple):
+    operand: str  # "f32" or "i8": what the input is made into
     k_lanes: int
     column_lanes: int
     depth: int
     tokens: int
-    operand: str = "f32"
 
 
 class MatmulTile(NamedTuple):
-    operand: str  # "f32", "i8" or "f16": what rows.wgsl makes of the input
+    operand: str  # "f32", "i8" or "f16"
     rows: int
     columns: int
     row_depth: int
@@ -32,6 +44,9 @@ class MatmulTile(NamedTuple):
     padding: int = 1
     side: int = 0  # of a subgroup matrix, where those are used; the depths are then a subgroup's
     subgroup_size: int = 0
+
+
+ProductTile: TypeAlias = MatvecTile | MatmulTile
 
 
 class AttendRowTile(NamedTuple):
@@ -49,17 +64,21 @@ class AttendTile(NamedTuple):
     subgroup_size: int = 0
 
 
+def _even_share(total: int, most: int) -> int:
+    """The share that covers `total` in as few rounds as `most` does, with the least left idle."""
+    return ceil_div(total, ceil_div(total, max(most, 1)))
+
+
 @dataclass(frozen=True)
 class Tiler:
     device: Capabilities
     options: ExecutorOptions
-
-    # Above this many rows, tiles beat reading the weights once for each eight.
-    FEW_ROWS = 48
+    # Picks among a product's candidates, of which the first is the best guess. See tuning.py.
+    choose: Callable[[ProductShape, list[ProductTile]], ProductTile] = lambda shape, candidates: candidates[0]
 
     @property
-    def enough_groups(self) -> int:
-        """How many workgroups keep the device busy."""
+    def _enough_groups(self) -> int:
+        """How many workgroups give each of the device's cores one."""
         return {"DiscreteGPU": 128, "CPU": 4}.get(self.device.kind, 32)
 
     @property
@@ -70,79 +89,125 @@ class Tiler:
         """The row counts that steps are compiled for. A step uses the smallest that holds it."""
         if self.options.prefill_rows:
             return sorted({1, *self.options.prefill_rows})
-        # A step's widest value must fit in one buffer, with room for attention's splits.
+        # A step's widest value must fit in one buffer, with room for splits.
         widest = max((value.size for value in graph.values if value is not graph.output), default=1)
-        most = min(
-            {"DiscreteGPU": 1024, "CPU": 128}.get(self.device.kind, 256), self.device.max_buffer_bytes // (8 * widest)
-        )
-        counts = (1, 4, 16, 48, 128, 256, 512, 1024) if self.options.tuned else (1, 256)
-        return sorted({min(count, max(most, 1)) for count in counts})
+        most = {"DiscreteGPU": 1024, "CPU": 128}.get(self.device.kind, 256)
+        most = max(1, min(most, self.device.max_buffer_bytes // (8 * widest)))
+        counts = (1, 4, 16, FEW_ROWS, 128, 256, 512, 1024) if self.options.tuned else (1, 256)
+        return sorted({min(count, most) for count in counts})
 
     def reach(self, end: int) -> int:
+        """The context that attention is compiled for: a long one is split more."""
         return self.options.capacity if end > 4096 or not self.options.tuned else min(4096, self.options.capacity)
 
-    def product(self, format: Format, weight_rows: int, rows: int, gated: bool) -> MatvecTile | MatmulTile:
-        if rows <= self.FEW_ROWS:
-            return self._matvec(format, weight_rows, rows, gated)
-        return self._matmul(format, weight_rows, rows, gated)
+    def product(self, shape: ProductShape) -> ProductTile:
+        tiles = self._matvecs(shape) if shape.rows <= FEW_ROWS else self._matmuls(shape)
+        return self.choose(shape, list(dict.fromkeys(tiles)))
 
-    def _uses_int8(self, format: Format) -> bool:
-        wanted = self.device.fast_int8 if self.options.int8_activations is None else self.options.int8_activations
-        return (
-            wanted and not self.options.exact and bool(format.scales) and not (format.splits_blocks and format.offsets)
-        )
+    def _operands(self, format: Format) -> list[str]:
+        if self.options.exact or not format.scales or (format.splits_blocks and format.offsets):
+            return ["f32"]
+        if self.options.int8_activations is not None:
+            return ["i8" if self.options.int8_activations else "f32"]
+        return ["i8", "f32"] if self.device.fast_int8 else ["f32"]
 
-    def _matvec(self, format: Format, weight_rows: int, rows: int, gated: bool) -> MatvecTile:
-        tokens, int8 = min(rows, 8), self._uses_int8(format)
-        wide = weight_rows >= 32 * self.enough_groups
-        depth = 2 if format.bits > 8 or (not wide and tokens == 1) else 4
-        column_lanes = 16 if gated and int8 and depth == 4 else 8 if wide or format.blocks <= 64 else 2
-        threads = min(self.device.max_threads, 576, self.device.shared_bytes // (6 * depth * tokens))
-        k_lanes = ceil_div(format.blocks, ceil_div(format.blocks, threads // column_lanes))
-        return MatvecTile(k_lanes, column_lanes, depth, tokens, "i8" if int8 else "f32")
+    def _matvecs(self, shape: ProductShape) -> Iterator[MatvecTile]:
+        format, tokens = shape.format, min(shape.rows, 8)
+        wide = shape.weight_rows >= 32 * self._enough_groups
+        operand, *others = self._operands(format)
 
-    def fuses_source(self, format: Format, weight_rows: int, tile: MatvecTile | MatmulTile, words_read: int) -> bool:
+        def tile(operand: str, column_lanes: int, depth: int, threads: int) -> MatvecTile:
+            depth = max(depth, 2) if shape.gated else depth
+            threads = min(threads, self.device.max_threads, self.device.shared_bytes // (6 * depth * tokens))
+            return MatvecTile(operand, _even_share(format.blocks, threads // column_lanes), column_lanes, depth, tokens)
+
+        # Each is (column lanes, depth, threads). Long rows have blocks enough to fill a workgroup by themselves.
+        lanes = 8 if format.blocks <= 64 else 2
+        if shape.gated and operand == "i8" and tokens <= 4:
+            shapes = [(32, 2, 576)] if tokens == 1 else []
+            shapes += [(16, 4, 288), (16, 4, 576), (32, 2, 288)]
+        elif tokens > 1:
+            shapes = [(2 if operand == "i8" else 4, 4, 128)]
+        elif wide:
+            depth = 4 if format.bits <= 8 else 2
+            shapes = [(lanes, depth, 288), (lanes // 2, depth, 144), (lanes // 2, 2 * depth, 256), (2 * lanes, 2, 512)]
+        else:
+            shapes = [(12, 1, 432) if format.blocks <= 64 else (2, 1, 256), (lanes, 2, 432), (4, 1, 128), (4, 2, 256)]
+        yield from (tile(operand, *sizes) for sizes in shapes)
+        yield from (tile(other, lanes, 4 if wide else 2, 288) for other in others)
+
+    def fuses_source(self, shape: ProductShape, tile: ProductTile, words_read: int) -> bool:
         """Whether every workgroup should compute the input row for itself, to spare a dispatch."""
         if not isinstance(tile, MatvecTile) or tile.tokens > 1:
             return False
-        groups = ceil_div(weight_rows, tile.column_lanes * tile.depth)
+        groups = ceil_div(shape.weight_rows, tile.column_lanes * tile.depth)
         threads = tile.k_lanes * tile.column_lanes
-        shared = format.blocks * 184 + (threads + tile.column_lanes) * tile.depth * 4 + threads * 4 + 512
-        return shared <= self.device.shared_bytes and groups * words_read <= 2**16 * self.enough_groups
+        shared = shape.format.blocks * 184 + (threads + tile.column_lanes) * tile.depth * 4 + threads * 4 + 512
+        return shared <= self.device.shared_bytes and groups * words_read <= 2**16 * self._enough_groups
 
-    def _matmul(self, format: Format, weight_rows: int, rows: int, gated: bool) -> MatmulTile:
+    def _matmuls(self, shape: ProductShape) -> Iterator[MatmulTile]:
+        tiles = []
         if self._matrix:
             side, subgroup_size = self._matrix
-            tile = MatmulTile("f16", 8 * side, 8 * side, 2 * side, 4 * side, 2, side=side, subgroup_size=subgroup_size)
-        elif self._uses_int8(format):
-            tile = MatmulTile("i8", 64, 64, 8, 4, 2)
+            # Software has subgroups so small that a large tile takes it minutes to compile.
+            sizes = (
+                [(4, 4, 2, 2, 1)] if self.device.kind == "CPU" else [(8, 8, 2, 4, 2), (12, 8, 3, 4, 2), (8, 8, 4, 4, 1)]
+            )
+            for *depths, blocks in sizes:
+                rows, columns, row_depth, column_depth = (side * depth for depth in depths)
+                tiles.append(
+                    MatmulTile("f16", rows, columns, row_depth, column_depth, blocks, 1, 0, side, subgroup_size)
+                )
         else:
-            tile = MatmulTile("f32", 64, 64, 8, 4, 1, padding=int(self.device.shared_bytes > 2**14))
-        return tile
+            for operand in self._operands(shape.format):
+                if operand == "i8":
+                    tiles += [MatmulTile("i8", 64, 64, 8, 4, 2), MatmulTile("i8", 64, 64, 4, 4, 2)]
+                else:
+                    tiles += [MatmulTile("f32", 64, 64, 8, 4, 1), MatmulTile("f32", 128, 128, 8, 8, 1)]
+        fitting = [tile for tile in tiles if _shared_bytes(tile) <= self.device.shared_bytes]
+        for tile in fitting or [MatmulTile("f32", 64, 64, 8, 4, 1, padding=0)]:
+            yield from (tile._replace(splits=splits) for splits in self._splits(shape, tile))
+
+    def _splits(self, shape: ProductShape, tile: MatmulTile) -> list[int]:
+        """Dividing the columns' length makes more workgroups, at the price of a dispatch to sum them."""
+        if shape.gated:
+            return [1]
+        groups = ceil_div(shape.rows, tile.rows) * ceil_div(shape.weight_rows, tile.columns)
+        # A core holds about this many workgroups at once.
+        resident = (1 if tile.rows > 128 else 2) if tile.side else 9
+        wanted = min(12, resident * self._enough_groups // groups)
+        rounds = ceil_div(shape.format.blocks, tile.blocks)
+        guess = min(wanted, shape.format.blocks // (6 if 2 * groups < self._enough_groups else 24))
+        # No split may be empty.
+        return [ceil_div(rounds, ceil_div(rounds, max(splits, 1))) for splits in (guess, min(wanted, 4))]
 
     def attend_row(self, layout: CacheLayout, query_heads: int, rows: int, reach: int) -> AttendRowTile:
         visible = min(layout.window or reach, reach)
         lanes = 8 if layout.quads > 32 else 4
-        most_splits = ceil_div(visible, THREADS // lanes)
-        group_size = query_heads // layout.heads
+        most_splits = min(ceil_div(visible, THREADS // lanes), 16 if visible <= 4096 else 64)
+        # Heads that share keys share a workgroup, as far as that leaves enough of those.
         heads = max(
             count
             for count in range(1, 5)
-            if group_size % count == 0
-            and (count == 1 or rows * query_heads // count * min(most_splits, 16) >= self.enough_groups)
-            and (count == 1 or count * (layout.quads * 16 + THREADS * 5) <= self.device.shared_bytes // 2)
+            if count == 1
+            or (
+                query_heads // layout.heads % count == 0
+                and rows * query_heads // count * most_splits >= 2 * self._enough_groups
+                and count * (layout.quads * 16 + THREADS * 5) <= self.device.shared_bytes // 2
+            )
         )
-        splits = min(
-            most_splits, 16 if visible <= 4096 else 32, ceil_div(2 * self.enough_groups, rows * query_heads // heads)
-        )
-        return AttendRowTile(THREADS, heads, lanes, splits)
+        wanted = ceil_div((2 if visible <= 4096 else 4) * self._enough_groups, rows * query_heads // heads)
+        return AttendRowTile(THREADS, heads, lanes, min(most_splits, wanted))
 
     def attend_tile(self, layout: CacheLayout, query_heads: int, rows: int) -> AttendTile:
         if self._matrix and layout.head_size % (2 * self._matrix[0]) == 0 and layout.head_size <= 256:
-            side, subgroup_size = self._matrix
-            splits = min(8, ceil_div(4 * self.enough_groups, ceil_div(rows, 2 * side) * query_heads))
-            return AttendTile(2 * side, 0, splits, side, subgroup_size)
-        tile_rows, lanes = (32, 16) if self.device.shared_bytes > 2**14 else (16, 8)
-        return AttendTile(
-            tile_rows, lanes, min(8, ceil_div(4 * self.enough_groups, ceil_div(rows, tile_rows) * query_heads))
-        )
+            tile, groups = AttendTile(2 * self._matrix[0], 0, 1, *self._matrix), 2 * self._enough_groups
+        else:
+            tile = AttendTile(32, 16, 1) if self.device.shared_bytes >= 24 * 1024 else AttendTile(16, 8, 1)
+            groups = 4 * self._enough_groups
+        return tile._replace(splits=min(8, ceil_div(groups, ceil_div(rows, tile.rows) * query_heads)))
+
+
+def _shared_bytes(tile: MatmulTile) -> int:
+    row_bytes = {"f32": 128 * tile.blocks, "i8": 40 * tile.blocks, "f16": 64 * tile.blocks + 16}[tile.operand]
+    return (tile.rows + tile.padding + tile.columns) * row_bytes

@@ -53,16 +53,17 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(subgroup_id) subgroup: u32
   let row = step_rows[first_row];
   let last_row = min(row.rows_left_in_span, {{ tile.rows - 1 }}u);
   let cache_head = group.y / {{ query_heads // layout.heads }}u;
-  let first = first_visible(row.position);
-  let share = ((row.position + last_row - first) / {{ tile.splits * keys }}u + 1u) * {{ keys }}u;
+  let first = first_visible(row);
+  let last = last_visible(step_rows[first_row + last_row]);
+  let share = ((last - first) / {{ tile.splits * keys }}u + 1u) * {{ keys }}u;
   let start = first + group.z * share;
-  let end = min(start + share, row.position + last_row + 1u);
+  let end = min(start + share, last + 1u);
   let matrix_row = subgroup / 2u * {{ side }}u;
   let matrix_half = subgroup % 2u;
   let own_row = thread / {{ lanes }}u;
   let own_key = thread % {{ lanes }}u * {{ own_keys }}u;
-  let newest = row.position + min(own_row, last_row);
-  let oldest = first_visible(newest);
+  let oldest = first_visible(step_rows[first_row + min(own_row, last_row)]);
+  let newest = last_visible(step_rows[first_row + min(own_row, last_row)]);
 
   #for j in range(loads)
   let item{{ j }} = min(thread + {{ j * threads }}u, {{ keys * vectors - 1 }}u);

@@ -51,10 +51,10 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
   let row = step_rows[group.x];
   let first_head = group.y * {{ tile.heads }}u;
   let cache_head = first_head / {{ group_size }}u;
-  let first = first_visible(row.position);
-  let share = (row.position - first) / {{ tile.splits }}u + 1u;
+  let first = first_visible(row);
+  let share = (last_visible(row) - first) / {{ tile.splits }}u + 1u;
   var round_start = first + group.z * share;
-  let end = min(round_start + share, row.position + 1u);
+  let end = min(round_start + share, last_visible(row) + 1u);
   let score_key = thread / {{ tile.lanes }}u;
   let score_lane = thread % {{ tile.lanes }}u;
   let key_lane = thread / QUADS;

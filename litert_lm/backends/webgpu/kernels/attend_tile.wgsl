@@ -41,15 +41,17 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
   let row = step_rows[first_row];
   let last_row = min(row.rows_left_in_span, {{ tile.rows - 1 }}u);
   let cache_head = group.y / {{ query_heads // layout.heads }}u;
-  let first = first_visible(row.position);
-  let share = ((row.position + last_row - first) / {{ tile.splits * keys }}u + 1u) * {{ keys }}u;
+  let first = first_visible(row);
+  let last = last_visible(step_rows[first_row + last_row]);
+  let share = ((last - first) / {{ tile.splits * keys }}u + 1u) * {{ keys }}u;
   let start = first + group.z * share;
-  let end = min(start + share, row.position + last_row + 1u);
+  let end = min(start + share, last + 1u);
   let lane = thread % {{ tile.lanes }}u;
   let row_lane = thread / {{ tile.lanes }}u;
   let own_rows = row_lane * 4u + vec4u(0u, 1u, 2u, 3u);
-  let newest = row.position + min(own_rows, vec4u(last_row));
-  let oldest = vec4u(first_visible(newest.x), first_visible(newest.y), first_visible(newest.z), first_visible(newest.w));
+  #for bound, function in [("oldest", "first_visible"), ("newest", "last_visible")]
+  let {{ bound }} = vec4u({% for m in range(4) %}{{ function }}(step_rows[first_row + min(own_rows[{{ m }}], last_row)]), {% endfor %});
+  #endfor
 
   #for j in range([query_loads, key_loads] | max)
   let staged_quad{{ j }} = (thread + {{ j * threads }}u) % {{ stage }}u;

@@ -17,6 +17,11 @@ fn to_stored(quad: vec4f) -> Stored { return quad; }
 fn from_stored(quad: Stored) -> vec4f { return quad; }
 #endif
 
-fn first_visible(position: u32) -> u32 {
-  return {{ "max(position, %du) - %du" % (layout.window - 1, layout.window - 1) if layout.window else "0u" }};
+fn first_visible(row: Row) -> u32 {
+  let behind = min((row.sight >> 16u) - 1u, {{ "%du" % (layout.window - 1) if layout.window else "row.position" }});
+  return row.position - min(behind, row.position);
+}
+
+fn last_visible(row: Row) -> u32 {
+  return row.position + {{ "min(row.sight & 0xffffu, %du)" % (layout.window - 1) if layout.window else "(row.sight & 0xffffu)" }};
 }

@@ -72,9 +72,10 @@ fn {{ name }}(value: {{ type }}, thread: u32) -> {{ type }} {
 ({{ group }}.y + {{ group }}.z * {{ FOLD }}u)
 {%- endmacro %}
 
-// What the host says about each row of the step.
+// What the host says about each row of the step. `sight` is 0 for plain causal attention. Its low half is how many later
+// positions the row sees; its high half how many up to its own, or 0 for all.
 #macro step_rows()
-struct Row { slot: u32, position: u32, rows_left_in_span: u32, unused: u32 }
+struct Row { slot: u32, position: u32, rows_left_in_span: u32, sight: u32 }
 var<uniform> step_rows: array<Row, {{ MAX_ROWS }}>;
 #endmacro
 

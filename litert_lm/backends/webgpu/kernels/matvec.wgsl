@@ -59,8 +59,14 @@ fn result_quad(block: u32, quad: u32) -> vec4f {
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
   let first_row = group.x * {{ tile.tokens }}u;
   let first_column = {{ folded("group") }} * {{ columns }}u;
+  // Neighbours share whichever operand is the larger to fetch: a run of weights, or a block of f32 inputs.
+  #if bytes or (source and format.bits > 4)
+  let column_lane = thread / {{ tile.k_lanes }}u;
+  let k_lane = thread % {{ tile.k_lanes }}u;
+  #else
   let column_lane = thread % {{ tile.column_lanes }}u;
   let k_lane = thread / {{ tile.column_lanes }}u;
+  #endif
 
   // The first weights travel while the input row is computed.
   var block = k_lane;

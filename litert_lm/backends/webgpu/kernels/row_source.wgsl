@@ -55,9 +55,18 @@ fn x_quad(row: u32, quad: u32) -> vec4f {
 #endmacro
 
 #macro normalise(name, norm, source, count)
+  #if norm.bias is not none
+  let {{ name }}_mean = row_sum(dot({% for j in range(count) %}row{{ j }}{{ " + " if not loop.last }}{% endfor %}, vec4f(1.0)), thread) / {{ source.width }}.0;
+  #for j in range(count)
+  row{{ j }} -= {{ name }}_mean * inside{{ j }};
+  #endfor
+  #endif
   let {{ name }}_squares = row_sum({% for j in range(count) %}dot(row{{ j }}, row{{ j }}){{ " + " if not loop.last }}{% endfor %}, thread);
   #for j in range(count)
   row{{ j }} *= inverseSqrt({{ name }}_squares / {{ source.width }}.0 + {{ norm.epsilon | f32 }}) * {{ name }}_gain{{ j }};
+  #if norm.bias is not none
+  row{{ j }} += {{ name }}_bias{{ j }} * inside{{ j }};
+  #endif
   #endfor
 #endmacro
 
@@ -69,8 +78,11 @@ fn x_quad(row: u32, quad: u32) -> vec4f {
   #if source.adds_residual
   let residual{{ j }} = residual_quad({{ row }}, thread + {{ j * threads }}u);
   #endif
+  let inside{{ j }} = vec4f((thread + {{ j * threads }}u) * 4u + vec4u(0u, 1u, 2u, 3u) < vec4u({{ source.width }}u));
   #for name, norm in [("branch", source.branch_norm), ("final", source.norm)] if norm
-  let {{ name }}_gain{{ j }} = constants[{{ norm.gain // 4 }}u + min(thread + {{ j * threads }}u, {{ (source.width - 1) // 4 }}u)];
+  #for part, first in [("gain", norm.gain), ("bias", norm.bias)] if first is not none
+  let {{ name }}_{{ part }}{{ j }} = constants[{{ first // 4 }}u + min(thread + {{ j * threads }}u, {{ (source.width - 1) // 4 }}u)];
+  #endfor
   #endfor
   #endfor
 {{ normalise("branch", source.branch_norm, source, count) if source.branch_norm }}

@@ -10,8 +10,8 @@ from litert_lm.backends.webgpu.dispatch import Constants, Dispatch, Memory, Scra
 from litert_lm.backends.webgpu.lower.generic import phases
 from litert_lm.backends.webgpu.lower.rows import Norm
 from litert_lm.backends.webgpu.patterns import operands, unreshaped
-from litert_lm.backends.webgpu.shaders import ceil_div, kernel
-from litert_lm.backends.webgpu.tiling import THREADS
+from litert_lm.backends.webgpu.shaders import ceil_div
+from litert_lm.backends.webgpu.tiling import FEW_ROWS, THREADS
 from litert_lm.errors import UnsupportedModelError
 from litert_lm.graph import KvCache, Value, ops
 
@@ -80,7 +80,7 @@ def _write_heads(lowering: Lowering, cache: KvCache, heads: dict[str, Value]) ->
     per_group = ceil_div(total, ceil_div(total, THREADS // layout.quads))
     parts, memory = _parts(lowering, cache, heads)
     queries = Scratch(query_heads * layout.quads * 4)
-    program = kernel(
+    program = lowering.resources.kernel(
         "write_heads", layout=layout, parts=parts, query_heads=query_heads, threads=per_group * layout.quads
     )
     memory |= _shared_memory(lowering, cache) | {"output": queries}
@@ -94,7 +94,8 @@ def lower_write(lowering: Lowering, write: Value) -> None:
 
 
 def lower(lowering: Lowering, value: Value) -> None:
-    assert isinstance(op := value.op, ops.Attention)
+    op = value.op
+    assert isinstance(op, ops.Attention)
     kind, tiler, layout = lowering.kind, lowering.resources.tiler, lowering.resources.slots.layouts[op.cache]
     query_heads = value.shape[0]
     heads = {"queries": value.inputs[0]} | _unwritten(lowering, value.inputs[1])
@@ -105,17 +106,17 @@ def lower(lowering: Lowering, value: Value) -> None:
         memory = {"queries": _write_heads(lowering, op.cache, heads)}
 
     common = {"layout": layout, "query_heads": query_heads, "scale": op.scale, "soft_cap": op.soft_cap}
-    if kind.one_span and kind.rows > tiler.FEW_ROWS:
+    if kind.one_span and kind.rows > FEW_ROWS:
         tile = tiler.attend_tile(layout, query_heads, kind.rows)
         program, groups, splits, rows_per_group = (
-            kernel("attend_matrix" if tile.side else "attend_tile", tile=tile, **common),
+            lowering.resources.kernel("attend_matrix" if tile.side else "attend_tile", tile=tile, **common),
             query_heads,
             tile.splits,
             tile.rows,
         )
     else:
         row_tile = tiler.attend_row(layout, query_heads, kind.rows, kind.reach)
-        program = kernel("attend_row", tile=row_tile, parts=parts, **common)
+        program = lowering.resources.kernel("attend_row", tile=row_tile, parts=parts, **common)
         groups, splits, rows_per_group = query_heads // row_tile.heads, row_tile.splits, 1
     partials = Scratch(splits * query_heads * (layout.quads + 1) * 4)
     lowering.unmerged[value] = partials, splits

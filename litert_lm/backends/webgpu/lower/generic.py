@@ -13,7 +13,7 @@ import numpy as np
 
 from litert_lm.backends.webgpu.dispatch import Constants, Dispatch, Memory, Scratch, Storage, View
 from litert_lm.backends.webgpu.patterns import operands, unreshaped
-from litert_lm.backends.webgpu.shaders import ceil_div, fold, kernel
+from litert_lm.backends.webgpu.shaders import ceil_div, fold
 from litert_lm.backends.webgpu.tiling import THREADS
 from litert_lm.graph import DType, Value, build, ops
 
@@ -90,7 +90,7 @@ class _Map:
         self._define(value, self._load(value) if value in self._lowering.views else self._body(value, 0, False))
         self._constants.add(np.zeros(1, np.uint32))  # a buffer cannot be empty
         threads = min(THREADS, ceil_div(value.size, 32) * 32)
-        program = kernel(
+        program = self._lowering.resources.kernel(
             "map",
             inputs=tuple(self._inputs.values()),
             functions=tuple(self._functions),
@@ -175,10 +175,11 @@ class _Map:
                 term = f"{calls[0]}(row, {left}) * {calls[1]}(row, {right})"
                 return f"var sum = {type}(); for (var j = 0u; j < {k}u; j++) {{ sum += {term}; }} return sum;"
             case ops.Rope(frequencies, magnitude):
-                pairs, at = len(frequencies), self._constants.add(phases(op))
+                pairs, first = len(frequencies), self._constants.add(phases(op))
+                phase = f"constants[{first}u + element % {pairs}u]"
                 return (
                     f"let element = i % {value.shape[1]}u; if element >= {2 * pairs}u {{ return {a}; }} "
-                    f"let turn = rotation(step_rows[row].position, constants[{at}u + element % {pairs}u]) * {magnitude}; "
+                    f"let turn = rotation(step_rows[row].position, {phase}) * {magnitude}; "
                     f"if element < {pairs}u {{ return {a} * turn.x - {calls[0]}(row, i + {pairs}u) * turn.y; }} "
                     f"return {a} * turn.x + {calls[0]}(row, i - {pairs}u) * turn.y;"
                 )

@@ -10,8 +10,8 @@ import numpy as np
 from litert_lm.backends.webgpu.dispatch import Constants, Dispatch, Memory, Scratch, View
 from litert_lm.backends.webgpu.lower import generic, rows
 from litert_lm.backends.webgpu.patterns import Product, operands, weight_of
-from litert_lm.backends.webgpu.shaders import ceil_div, fold, kernel
-from litert_lm.backends.webgpu.tiling import MatmulTile, MatvecTile
+from litert_lm.backends.webgpu.shaders import ceil_div, fold
+from litert_lm.backends.webgpu.tiling import GATED_BLOCK_ROWS, MatmulTile, MatvecTile, ProductShape, ProductTile
 from litert_lm.backends.webgpu.weights import Shard
 from litert_lm.graph import Value, ops
 
@@ -33,43 +33,47 @@ class Target(NamedTuple):
     packs_for: int = 0  # the bits of the weights that the output is packed for
 
 
-def lower(lowering: Lowering, product: Product) -> None:
-    shards, tile = _place(lowering, product)
+def lower(lowering: Lowering, product: Product) -> ProductShape:
+    shards, shape, tile = _place(lowering, product)
     (x,), gate = operands(product.linears[0]), product.gate
     count = x.size // shards[0].format.columns
     halves = 2 if gate else 1
     width = sum(shard.rows for shard in shards) // halves
     splits = tile.splits if isinstance(tile, MatmulTile) else 1
-    memory, source, constants = _input(lowering, product, shards, tile)
+    memory, source, constants = _input(lowering, product, shape, tile, whole=len(shards) == 1)
 
     target = Target(0, 0, width, None, *((gate.activation, gate.half) if gate else (None, 0)))
     if (bias := _stacked_bias(product)) is not None:
         target = target._replace(bias=constants.add(bias / np.float32(splits)))
-    makes_blocks = isinstance(tile, MatvecTile) and tile.column_lanes * tile.depth == 64 and width % 32 == 0
+    makes_blocks = (
+        isinstance(tile, MatvecTile) and tile.column_lanes * tile.depth == GATED_BLOCK_ROWS and width % 32 == 0
+    )
     if gate and makes_blocks and len(memory) + len(shards[0].planes) + 3 <= lowering.resources.tiler.device.max_buffers:
         target = target._replace(packs_for=_packed_for(lowering, gate.result))
     output, factors = Scratch(width // 4 if target.packs_for else count * splits * width), Scratch(width // 16)
     for shard in shards:
         target = target._replace(columns=shard.rows // halves, first_column=shard.first_row)
         bound = {**memory, **shard.planes, "constants": constants, "output": output, "output_factors": factors}
-        lowering.emit(_dispatch(shard, target, tile, source, bound, count))
+        lowering.emit(_dispatch(lowering, shard, target, tile, source, bound, count))
 
     if gate and target.packs_for:
         lowering.packed[gate.result] = {"x": output, "factors": factors}
-        return
+        return shape
     if splits > 1:
         output = generic.sum_splits(lowering, output, count, splits, width)
     offset = 0
     for result in [gate.result] if gate else product.linears:
         lowering.views[result] = View(output, count * width, offset)
         offset += result.size
+    return shape
 
 
-def _place(lowering: Lowering, product: Product) -> tuple[list[Shard], MatvecTile | MatmulTile]:
+def _place(lowering: Lowering, product: Product) -> tuple[list[Shard], ProductShape, ProductTile]:
     first = product.linears[0]
     shards = lowering.resources.weights.place([weight_of(linear) for linear in product.linears])
     vectors = lowering.kind.rows * first.size // first.shape[-1]
-    return shards, lowering.resources.tiler.product(shards[0].format, shards[0].rows, vectors, product.gate is not None)
+    shape = ProductShape(shards[0].format, shards[0].rows, vectors, product.gate is not None)
+    return shards, shape, lowering.resources.tiler.product(shape)
 
 
 def _is_only_reader(lowering: Lowering, product: Product, x: Value) -> bool:
@@ -82,23 +86,22 @@ def _packed_for(lowering: Lowering, value: Value) -> int:
     reader = user and lowering.patterns.products.get(user)
     if not reader or not _is_only_reader(lowering, reader, value):
         return 0
-    shards, tile = _place(lowering, reader)
-    format = shards[0].format
-    return format.bits if tile.operand == "i8" and format.columns == value.size else 0
+    _, shape, tile = _place(lowering, reader)
+    return shape.format.bits if tile.operand == "i8" and shape.format.columns == value.size else 0
 
 
 def _input(
-    lowering: Lowering, product: Product, shards: list[Shard], tile: MatvecTile | MatmulTile
+    lowering: Lowering, product: Product, shape: ProductShape, tile: ProductTile, *, whole: bool
 ) -> tuple[Mapping[str, Memory], rows.Source | None, Constants]:
-    """The input's buffers and, if the product is to compute the input itself, how."""
-    format, (x,) = shards[0].format, operands(product.linears[0])
+    """The input's buffers and, if the product is to compute the input itself, how. Only a `whole` one can."""
+    format, (x,) = shape.format, operands(product.linears[0])
     if x in lowering.packed:
         return lowering.packed[x], None, Constants()
     inputs = (rows.absorb if _is_only_reader(lowering, product, x) else rows.plain)(lowering, x, format.columns)
     if inputs.source.is_plain and tile.operand == "f32":
         return inputs.memory, None, Constants()
-    fusable = lowering.patterns.fuse and len(shards) == 1
-    if fusable and lowering.resources.tiler.fuses_source(format, shards[0].rows, tile, inputs.source.words_read):
+    fusable = lowering.patterns.fuse and whole
+    if fusable and lowering.resources.tiler.fuses_source(shape, tile, inputs.source.words_read):
         return inputs.memory, inputs.source, inputs.constants
     return rows.store(lowering, inputs, tile.operand, format.bits), None, Constants()
 
@@ -111,19 +114,20 @@ def _stacked_bias(product: Product) -> np.ndarray | None:
 
 
 def _dispatch(
+    lowering: Lowering,
     shard: Shard,
     target: Target,
-    tile: MatvecTile | MatmulTile,
+    tile: ProductTile,
     source: rows.Source | None,
     memory: dict[str, Memory],
     count: int,
 ) -> Dispatch:
     if isinstance(tile, MatvecTile):
-        program = kernel("matvec", format=shard.format, target=target, tile=tile, source=source)
+        program = lowering.resources.kernel("matvec", format=shard.format, target=target, tile=tile, source=source)
         grid, rows_per_group = fold(ceil_div(shard.rows, tile.column_lanes * tile.depth)), tile.tokens
     else:
         name = "matmul_matrix" if tile.operand == "f16" else "matmul"
-        program = kernel(name, format=shard.format, target=target, tile=tile)
+        program = lowering.resources.kernel(name, format=shard.format, target=target, tile=tile)
         grid, rows_per_group = (ceil_div(shard.rows, tile.columns), tile.splits), tile.rows
     label = f"{program.name} {shard.rows}x{shard.format.columns}"
     operations = 2 * count * shard.rows * shard.format.columns
@@ -147,7 +151,7 @@ def lower_embedding(lowering: Lowering, value: Value) -> bool:
         memory["ids"] = lowering.dense(ids)
     memory["output"] = lowering.allocate(value)
     for shard in resources.weights.place([table], table=True):
-        program = kernel(
+        program = lowering.resources.kernel(
             "embed",
             format=shard.format,
             threads=_EMBED_THREADS,

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from litert_lm.backends.webgpu.dispatch import Constants, Dispatch, Memory, Scratch, View
 from litert_lm.backends.webgpu.patterns import operands
-from litert_lm.backends.webgpu.shaders import ceil_div, fold, kernel
+from litert_lm.backends.webgpu.shaders import ceil_div, fold
 from litert_lm.backends.webgpu.tiling import THREADS
 from litert_lm.graph import Value, ops
 
@@ -17,11 +17,15 @@ if TYPE_CHECKING:
 class Norm(NamedTuple):
     gain: int  # its index in the constants
     epsilon: float
+    bias: int | None  # likewise, for a LayerNorm
 
     @classmethod
     def of(cls, value: Value, constants: Constants) -> Norm:
-        assert isinstance(value.op, ops.RmsNorm)
-        return cls(constants.add(value.op.gain), value.op.epsilon)
+        op = value.op
+        assert isinstance(op, ops.RmsNorm | ops.LayerNorm)
+        return cls(
+            constants.add(op.gain), op.epsilon, constants.add(op.bias) if isinstance(op, ops.LayerNorm) else None
+        )
 
 
 class Source(NamedTuple):
@@ -45,7 +49,7 @@ class Rows(NamedTuple):
     """How to compute a value as vectors. One dispatch must do so before any other is emitted."""
 
     source: Source
-    count: int
+    vectors: int  # in each row of the step
     memory: dict[str, Memory]
     constants: Constants
 
@@ -62,7 +66,7 @@ def absorb(lowering: Lowering, value: Value, width: int) -> Rows:
     if isinstance(value.op, ops.Attention) and width == value.size:
         partials, splits = lowering.unmerged[value]
         return Rows(Source(width, splits, value.shape[1]), 1, {"x": partials}, constants)
-    if not (isinstance(value.op, ops.RmsNorm) and width == value.shape[-1]):
+    if not (isinstance(value.op, ops.RmsNorm | ops.LayerNorm) and width == value.shape[-1]):
         return plain(lowering, value, width)
 
     source = Source(width, norm=Norm.of(value, constants))
@@ -83,20 +87,20 @@ def store(lowering: Lowering, rows: Rows, operand: str, bits: int = 0) -> dict[s
     """Emits the rows' own dispatch, and returns its results under the names that a product binds them by."""
     width, blocks = rows.source.width, ceil_div(rows.source.width, 32)
     words = {"f32": width, "f16": blocks * 16, "i8": blocks * 8}[operand]
-    output, factors = Scratch(rows.count * words), Scratch(rows.count * (2 * blocks if operand == "i8" else 1))
+    output, factors = Scratch(rows.vectors * words), Scratch(rows.vectors * (2 * blocks if operand == "i8" else 1))
     quads = blocks * 8
     threads = ceil_div(quads, 32 * ceil_div(quads, THREADS)) * 32
-    program = kernel(
+    program = lowering.resources.kernel(
         "rows",
         source=rows.source,
         threads=threads,
         operand=operand,
         bits=bits * (operand == "i8"),
-        rows_per_row=rows.count,
+        rows_per_row=rows.vectors,
     )
     memory = {**rows.memory, "constants": rows.constants, "output": output, "factors": factors}
     stage = "merge" if rows.source.splits else "norm" if rows.source.norm else "pack"
-    lowering.emit(Dispatch(f"{stage} {width}", program, memory, fold(rows.count)))
+    lowering.emit(Dispatch(f"{stage} {width}", program, memory, fold(rows.vectors)))
     return {"x": output, "factors": factors}
 
 
