@@ -54,6 +54,8 @@ __all__ = ["ModelType", *_HOMES, *settings.__all__, *(name for name in vars(erro
 if not TYPE_CHECKING:  # a type checker that saw this would accept any misspelt name
 
     def __getattr__(name: str) -> object:
+        if name == "interfaces":
+            return importlib.import_module("litert_lm.interfaces")
         if name not in _HOMES:
             raise AttributeError(f"module 'litert_lm' has no attribute {name!r}")
         return getattr(importlib.import_module(f"litert_lm.{_HOMES[name]}"), name.removeprefix("Abstract"))

@@ -21,43 +21,37 @@ class Turn:
 class BenchmarkInfo:
     """Times are in seconds of the wall clock, and a phase ends when the device has finished it."""
 
+    # Google's fields, in its order.
+    init_time_in_second: float = 0.0  # creating the engine, without the session or conversation
+    time_to_first_token_in_second: float = 0.0  # of the first reply: tokenising, prefill and one decode step
+    last_prefill_token_count: int = 0
+    last_prefill_tokens_per_second: float = 0.0
+    last_decode_token_count: int = 0
+    last_decode_tokens_per_second: float = 0.0
+
     # Of "model assets", "LLM metadata", "tokenizer", "executor", "total", "session" and "conversation".
     init_phases: dict[str, float] = field(default_factory=dict)
     tokenize_seconds: float = 0.0
     prefill_turns: list[Turn] = field(default_factory=list)
     decode_turns: list[Turn] = field(default_factory=list)
-    time_to_first_token_in_second: float = 0.0  # of the first reply: tokenising, prefill and one decode step
 
-    @property
-    def init_time_in_second(self) -> float:
-        """Creating the engine, without the session or conversation."""
-        return self.init_phases.get("total", 0.0)
+    def add_prefill(self, turn: Turn) -> None:
+        self.prefill_turns.append(turn)
+        self.last_prefill_token_count, self.last_prefill_tokens_per_second = turn.tokens, turn.tokens_per_second
 
-    @property
-    def last_prefill_token_count(self) -> int:
-        return _last(self.prefill_turns).tokens
-
-    @property
-    def last_prefill_tokens_per_second(self) -> float:
-        return _last(self.prefill_turns).tokens_per_second
-
-    @property
-    def last_decode_token_count(self) -> int:
-        return _last(self.decode_turns).tokens
-
-    @property
-    def last_decode_tokens_per_second(self) -> float:
-        return _last(self.decode_turns).tokens_per_second
+    def add_decode(self, turn: Turn) -> None:
+        self.decode_turns.append(turn)
+        self.last_decode_token_count, self.last_decode_tokens_per_second = turn.tokens, turn.tokens_per_second
 
     @contextlib.contextmanager
     def init_phase(self, name: str) -> Iterator[None]:
         began = time.perf_counter()
         yield
         self.init_phases[name] = time.perf_counter() - began
+        self.init_time_in_second = self.init_phases.get("total", 0.0)
 
     def to_dict(self) -> dict[str, Any]:
-        derived = (name for name, member in vars(BenchmarkInfo).items() if isinstance(member, property))
-        return asdict(self) | {name: getattr(self, name) for name in derived}
+        return asdict(self)
 
     def __str__(self) -> str:
         times = {f"Init {name}": seconds for name, seconds in self.init_phases.items()}
@@ -70,7 +64,3 @@ class BenchmarkInfo:
                 for number, turn in enumerate(turns, 1)
             ]
         return "\n".join(lines)
-
-
-def _last(turns: list[Turn]) -> Turn:
-    return turns[-1] if turns else Turn()

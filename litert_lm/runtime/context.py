@@ -207,7 +207,7 @@ class Context:
         if self.benchmark_info and fresh:
             # Only work that was done counts. The last token is pending, so there is one row fewer than tokens.
             turn = Turn(min(fresh, request.prefilled_rows + 1), time.perf_counter() - began)
-            self.benchmark_info.prefill_turns.append(turn)
+            self.benchmark_info.add_prefill(turn)
 
     def _decode_request(self, prompt: list[int], options: DecodeOptions, candidate: int) -> Request:
         runtime = self.runtime
@@ -277,4 +277,4 @@ class _DecodeTimer:
 
     def end(self) -> None:
         if self._count:
-            self._info.decode_turns.append(Turn(self._count, self._latest - self._began))
+            self._info.add_decode(Turn(self._count, self._latest - self._began))

@@ -1,5 +1,6 @@
 """Resolves `EngineSettings` into plain options for the loader, the executor and the runtime."""
 
+import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,8 @@ from litert_lm.settings import (
     GpuConfig,
     LlmExecutorSettings,
 )
+
+_logger = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
 
@@ -55,7 +58,9 @@ def named_backend(main: LlmExecutorSettings) -> str | None:
 
 def capacity(main: LlmExecutorSettings, max_context: int | None) -> int:
     if main.max_num_tokens and max_context and main.max_num_tokens > max_context:
-        raise InvalidArgumentError(f"max_num_tokens is {main.max_num_tokens}, but the model allows {max_context}.")
+        # Not an error, because programs written for Google's package ask for 4,096 whatever the model.
+        _logger.warning("max_num_tokens is lowered from %d to the model's limit, %d.", main.max_num_tokens, max_context)
+        return max_context
     return main.max_num_tokens or min(max_context or _DEFAULT_MAX_TOKENS, _DEFAULT_MAX_TOKENS)
 
 

@@ -1,5 +1,6 @@
 """google.json holds what real_use.py observed under litert-lm-api 0.20.1."""
 
+import dataclasses
 import json
 from pathlib import Path
 
@@ -41,3 +42,12 @@ def test_every_public_name_of_googles_exists(tiny_models):
             and attribute not in getattr(owner, "__dataclass_fields__", ())
         ]
     assert missing == []
+
+
+def test_what_googles_benchmark_command_does(tiny_models, caplog):
+    path = tiny_models / "llama_f32.litertlm"
+    info = lm.Benchmark(path, lm.Backend.CPU(), prefill_tokens=8, decode_tokens=4, max_num_tokens=4096).run()
+    assert "lowered from 4096 to the model's limit, 256" in caplog.text
+    again = lm.interfaces.BenchmarkInfo(*dataclasses.astuple(info)[:6])
+    assert (again.last_prefill_token_count, again.last_decode_token_count) == (8, 4)
+    assert again.init_time_in_second > 0 and again.last_decode_tokens_per_second > 0
