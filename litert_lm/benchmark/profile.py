@@ -141,7 +141,7 @@ def profile_step(
     total = rows * slots
     picks = [Pick()] * total if logits else []
     _host_seconds(executor, spans, picks)  # compiles, and leaves the step's inputs in place
-    step = executor.step_for(total, logits=logits, end=start + rows, spans=slots)
+    step = executor.compiler.step(total, logits=logits, end=start + rows, spans=slots)
     programs = [step.program, *([step.sampler.prepare(picks)] if step.sampler else [])]
     launches = [pair for each in programs for pair in zip(each.dispatches, each.commands(total), strict=True)]
     # Last first, because scratch memory is reused: a kernel's input lasts only until an earlier kernel runs again.

@@ -1,7 +1,7 @@
 """Quantises a graph's float weights."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from litert_lm.errors import InvalidArgumentError, ModelFormatError
 from litert_lm.graph import ops
 from litert_lm.graph.graph import Graph, Value
 from litert_lm.graph.weight import Weight, release_pages
+from litert_lm.progress import with_progress
 
 GROUP_SIZE = 32
 # Small enough to stay in a core's cache, and large enough that threads seldom wait for the interpreter's lock.
@@ -63,21 +64,13 @@ def convert_rows(sources: Sequence[RowSource], label: str) -> list[Weight]:
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS))
     try:
         futures = [pool.submit(_fill, *task) for task in tasks]
-        for index, (source, result, rows) in enumerate(_with_progress(tasks, label)):
+        for index, (source, result, rows) in enumerate(with_progress(tasks, label)):
             futures[index].result()
             if rows.stop >= result.rows or index % _BLOCKS_PER_RELEASE == 0:
                 release_pages(source.data[: rows.stop])
     finally:
         pool.shutdown(cancel_futures=True)
     return results
-
-
-def _with_progress(items: list, label: str) -> Iterable:
-    if len(items) * _BLOCK_ELEMENTS < 2**28:
-        return items
-    from tqdm import tqdm
-
-    return tqdm(items, label, unit="block", delay=1, leave=False, disable=None)  # None: only on a terminal
 
 
 def _planes(weight: Weight) -> dict[str, np.ndarray]:

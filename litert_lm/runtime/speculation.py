@@ -18,10 +18,11 @@ if TYPE_CHECKING:
     from litert_lm.runtime.scheduler import Scheduler
 
 # ADAPTIVE's budget, in plain steps.
-_ALLOWANCE = 0.02  # earned by each plain step: the most that failed drafts cost in the long run
+_ALLOWANCE = 0.01  # earned by each plain step: the most that failed drafts cost in the long run
 _MOST_SAVED = 4.0
-_MOST_LOST = 4.0  # on one step, whose time may include compiling it or a pause of the reader
+_MOST_LOST = 8.0  # on one step, whose time may include compiling it or a pause of the reader; less if drafts were right
 _STEPS_TO_TIME = 4
+_STEPS_TO_RECOVER = 3  # from the wish to speculate, which stops the host running ahead even if no draft follows
 
 
 class Drafter(Protocol):
@@ -100,7 +101,7 @@ class Speculator:
         self._adaptive = adaptive
         self._clock = clock
         self._last_time = 0.0
-        self._after_drafts = False
+        self._unsettled = 0  # steps that are still charged to speculation
         self._plain_seconds = 0.0
         self._plain_steps = 0
         self._credit = 0.0
@@ -121,13 +122,13 @@ class Speculator:
         """Keeps account of the time saved against plain steps, as measured on this request."""
         now = self._clock()
         seconds, started, self._last_time = now - self._last_time, self._last_time > 0, now
-        if drafted or self._after_drafts:  # the step after drafts pays for having stopped running ahead
+        self._unsettled = _STEPS_TO_RECOVER if drafted or self.wanted else max(self._unsettled - 1, 0)
+        if self._unsettled:
             cost = seconds * self._plain_steps / (self._plain_seconds or 1e-9)
-            self._credit += max(1 + accepted - cost, -_MOST_LOST)
+            self._credit += max(1 + accepted - cost, -_MOST_LOST / (1 + accepted))
         elif started:
             self._plain_seconds += seconds
             self._plain_steps += 1
             self._credit += _ALLOWANCE
-        self._after_drafts = drafted > 0
         self._credit = min(self._credit, _MOST_SAVED)
         return self._plain_steps >= _STEPS_TO_TIME and self._credit >= 0

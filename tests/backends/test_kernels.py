@@ -35,7 +35,7 @@ def check(device, case, **options):
 
     rng, start = np.random.default_rng(1), 0
     for rows in case.steps:
-        program = gpu.step_for(rows, logits=True).program
+        program = gpu.compiler.step(rows, logits=True).program
         scratch = {
             memory for dispatch in program.dispatches for memory in dispatch.bound if isinstance(memory, Scratch)
         }

@@ -59,6 +59,8 @@ class Dispatch:
     rows_per_row: int = 1  # where a value has several vectors, and the kernel takes each as a row
     weight_bytes: int = 0
     operations_per_row: int = 0
+    operations_per_position: int = 0  # attention's, for each row and each position in its `window`
+    window: int | None = None
     bound: list[Memory] = field(init=False)
 
     def __post_init__(self) -> None:

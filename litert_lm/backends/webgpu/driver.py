@@ -85,10 +85,7 @@ class Wgpu(Driver):
         # The OpenGL back end is slow to list, and can crash at exit. A program that used wgpu first keeps its choice.
         with contextlib.suppress(RuntimeError):
             self._extras.set_instance_extras(backends=["Primary"])
-        self._on_mapped = self._ffi.callback("WGPUBufferMapCallback", self._store_status)
-
-    def _store_status(self, status: int, message: Any, destination: Any, unused: Any) -> None:
-        self._ffi.cast("int *", destination)[0] = status
+        self._callbacks: set[Any] = set()  # kept alive until they have been called
 
     def timestamp_nanoseconds(self, device: Any) -> float:
         return self._lib.wgpuQueueGetTimestampPeriod(device.queue._internal)
@@ -112,16 +109,17 @@ class Wgpu(Driver):
 
         # The public map call waits for everything that is queued, which would stop the host from running ahead.
         def read() -> np.ndarray:
-            status = ffi.new("int *")
-            callback = [ffi.NULL, lib.WGPUCallbackMode_AllowProcessEvents, self._on_mapped, status, ffi.NULL]
+            # Ctrl-C inside a Python callback would be lost, along with the result. An exception's constructor is C code
+            # that keeps its arguments.
+            outcome = Exception()
+            self._callbacks.add(on_mapped := ffi.callback("WGPUBufferMapCallback", outcome.__init__))  # type: ignore[misc]
+            callback = [ffi.NULL, lib.WGPUCallbackMode_AllowProcessEvents, on_mapped, ffi.NULL, ffi.NULL]
             lib.wgpuDevicePoll(device._internal, True, [index])
-            try:
-                lib.wgpuBufferMapAsync(staging._internal, lib.WGPUMapMode_Read, 0, staging.size, callback)
-            finally:
+            lib.wgpuBufferMapAsync(staging._internal, lib.WGPUMapMode_Read, 0, staging.size, callback)
+            while not outcome.args:
                 lib.wgpuDevicePoll(device._internal, False, ffi.NULL)
-            while not status[0]:  # another thread's poll has taken the callback, and is about to run it
-                lib.wgpuDevicePoll(device._internal, False, ffi.NULL)
-            if status[0] != lib.WGPUMapAsyncStatus_Success:
+            self._callbacks.remove(on_mapped)
+            if outcome.args[0] != lib.WGPUMapAsyncStatus_Success:
                 raise DeviceError("The GPU did not return a result, and may have been lost. Create a new Engine.")
             try:
                 mapped = lib.wgpuBufferGetConstMappedRange(staging._internal, 0, staging.size)

@@ -1,35 +1,28 @@
-"""Runs steps: it finds or compiles the program for each, uploads the rows, and submits."""
+"""Runs steps: it uploads their rows, submits their programs, and reads picks back."""
 
-import contextlib
 import functools
 import itertools
+import logging
 import struct
+import traceback
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
 from litert_lm.backends.executor import PICKED, Executor, ExecutorOptions, PendingPicks, Pick, Picked, Span
+from litert_lm.backends.webgpu.compiler import Compiler, Step
 from litert_lm.backends.webgpu.device import Device, open_device
-from litert_lm.backends.webgpu.disk_cache import DiskCache
-from litert_lm.backends.webgpu.dispatch import Scratch, Storage
 from litert_lm.backends.webgpu.driver import Command
-from litert_lm.backends.webgpu.lowering import Lowering, Resources, StepKind
-from litert_lm.backends.webgpu.patterns import Patterns
-from litert_lm.backends.webgpu.program import Arena, Program
-from litert_lm.backends.webgpu.sampler import Sampler
-from litert_lm.backends.webgpu.shaders import MAX_ROWS
-from litert_lm.backends.webgpu.slots import Slots
-from litert_lm.backends.webgpu.tiling import FEW_ROWS, Tiler
-from litert_lm.backends.webgpu.tuning import Tuner
-from litert_lm.backends.webgpu.weights import WeightStore
-from litert_lm.errors import InvalidArgumentError, LiteRtLmError, OutOfMemoryError, UnsupportedModelError
-from litert_lm.graph import Graph
+from litert_lm.backends.webgpu.patterns import token_tables
+from litert_lm.errors import OutOfMemoryError
+from litert_lm.graph import Graph, Weight
+
+logger = logging.getLogger(__name__)
 
 _ROW = struct.Struct("IIII")
-_MAX_LOGIT_BYTES = 2**26
-_LEAST_TUNED_BYTES = 2**25
+_MAX_LOGIT_BYTES = 2**27
+_LARGE_TABLE_BYTES = 2**28
 # A submission cannot be interrupted, and a long one trips the system's watchdog. These last tens of milliseconds.
 _SUBMISSION_OPERATIONS = {"DiscreteGPU": 1e11, "CPU": float("inf")}
 _SHORT_SUBMISSION_OPERATIONS = 2e10
@@ -49,16 +42,6 @@ def _typed_errors(
     return guarded
 
 
-@dataclass(frozen=True)
-class Step:
-    """A program, with the memory that the host fills or reads."""
-
-    program: Program
-    embeddings: Any
-    logits: Any
-    sampler: Sampler | None
-
-
 def _sights(start: int, visible: np.ndarray | None) -> Iterable[int]:
     """Each row's `sight`, as common.wgsl describes it."""
     if visible is None:
@@ -73,103 +56,60 @@ class WebGpuExecutor(Executor):
         super().__init__(graph, options)
         self.device = device or open_device(options.adapter_name)
         self.device_info = self.device.info
-        cache = DiskCache(options.cache_dir) if options.cache_dir else None
-        self._tuner = Tuner(self.device, cache, options.compile_threads) if cache and self._is_worth_tuning() else None
-        tiler = Tiler(self.device.capabilities, options)
-        tiler = replace(tiler, choose=self._tuner.choose) if self._tuner else tiler
-        self._row_counts = tiler.row_counts(graph)
-        if self._row_counts[-1] > MAX_ROWS:
-            raise InvalidArgumentError(f"The GPU prefills at most {MAX_ROWS} rows at once, not {self._row_counts[-1]}.")
-        self.max_rows = self._row_counts[-1]
-        self.max_logit_rows = max(
-            n for n in self._row_counts if n == 1 or 4 * n * graph.output.size <= _MAX_LOGIT_BYTES
-        )
+        self._unsubmitted: list[Command] = []
+        self._last_logits: tuple[Step, int] | None = None
         self._waits = options.wait_after_submit or options.short_submissions
-        self.max_pending = 1 if self._waits or self.device_info.is_software else 3
-        self._submission_operations = _SUBMISSION_OPERATIONS.get(tiler.device.kind, _SHORT_SUBMISSION_OPERATIONS)
+        capabilities = self.device.capabilities
+
+        # A large table of which a step reads one row can stay in the file. That stops the host from running ahead, so
+        # a GPU with memory of its own takes the table if it can.
+        tables = token_tables(graph)
+        spare = tables if sum(table.nbytes for table in tables) >= _LARGE_TABLE_BYTES else frozenset()
+        self._host_tables = frozenset() if capabilities.kind == "DiscreteGPU" else spare
+        try:
+            self._load(self._host_tables)
+        except OutOfMemoryError:
+            if self._host_tables == spare:
+                raise
+            logger.info("The model's lookup tables do not fit on the GPU, so the host reads them.")
+            self._load(spare)
+
+        counts, logit_bytes = self.compiler.row_counts, min(_MAX_LOGIT_BYTES, capabilities.max_buffer_bytes)
+        self.max_rows = counts[-1]
+        self.max_logit_rows = max(rows for rows in counts if rows == 1 or 4 * rows * graph.output.size <= logit_bytes)
+        self.max_pending = 1 if self._waits or self._host_tables or capabilities.kind == "CPU" else 3
+        self._submission_operations = _SUBMISSION_OPERATIONS.get(capabilities.kind, _SHORT_SUBMISSION_OPERATIONS)
         if options.short_submissions:
             self._submission_operations = _SHORT_SUBMISSION_OPERATIONS / 4
 
-        self._arena = Arena(self.device)
-        self._weights = WeightStore(self.device, options)
-        self.slots = Slots(self.device, graph, options, self.max_rows)
-        self._resources = Resources(
-            tiler, self._weights, self.slots, Storage(self.device.buffer(MAX_ROWS * _ROW.size, uniform=True)), cache
-        )
-        self._patterns: dict[Graph, Patterns] = {}
-        self._steps: dict[StepKind, Step] = {}
-        self._unsubmitted: list[Command] = []
-        self._last_logits: tuple[Step, int] | None = None
-        self._load()
-
-    def _is_worth_tuning(self) -> bool:
-        large = sum(weight.nbytes for weight in self.graph.weights) >= _LEAST_TUNED_BYTES
-        return large and self.options.tuned and self.options.cache_tuning and not self.device_info.is_software
-
-    def _load(self) -> None:
+    def _load(self, host_tables: frozenset[Weight]) -> None:
+        self._host_tables = host_tables
+        self.compiler = Compiler(self.device, self.graph, self.options, host_tables)
+        self.slots, self._weights = self.compiler.resources.slots, self.compiler.resources.weights
         try:
             self.resize_slots(1)
-            self.prepare(1, logits=True)
+            with self.device.typed_errors():
+                self.compiler.step(1, logits=True)
             if self.options.wait_for_uploads:
                 self.wait()
         except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # they hold buffers
             self.close()
             if isinstance(error, OutOfMemoryError):
+                needed = sum(weight.nbytes for weight in self.graph.weights if weight not in host_tables)
                 raise OutOfMemoryError(
-                    f"The model does not fit on {self.device_info.name}: its weights need "
-                    f"{sum(weight.nbytes for weight in self.graph.weights):,} bytes, and a context of "
-                    f"{self.options.capacity:,} tokens {self.slots.slot_bytes:,} more. Try quantization='int4', "
-                    f"a lower max_num_tokens or Backend.CPU(). {error}"
+                    f"The model does not fit on {self.device_info.name}: its weights need {needed:,} bytes, and a "
+                    f"context of {self.options.capacity:,} tokens {self.slots.slot_bytes:,} more. Try "
+                    f"quantization='int4', a lower max_num_tokens or Backend.CPU(). {error}"
                 ) from error
             raise
 
-    def step_for(
-        self,
-        rows: int,
-        *,
-        logits: bool,
-        end: int = 1,
-        spans: int = 1,
-        given: bool = False,
-        variant: Graph | None = None,
-    ) -> Step:
-        """The compiled step for so many rows, none at or past position `end`."""
-        tiler, graph = self._resources.tiler, variant or self.graph
-        rows = next(count for count in self._row_counts if count >= rows)
-        given = given or (graph.embeddings is not None and not graph.embeddings.inputs)
-        kind = StepKind(graph, rows, tiler.reach(end), logits, spans == 1 and rows > FEW_ROWS, given)
-        if kind not in self._steps:
-            self._steps[kind] = self._compile(kind)
-        return self._steps[kind]
-
-    def _compile(self, kind: StepKind) -> Step:
-        if kind.graph not in self._patterns:
-            fits = self._weights.rows_that_fit
-            self._patterns[kind.graph] = Patterns(
-                kind.graph, fuse=self.options.fuse, base=self.graph, rows_that_fit=fits
-            )
-        lower = functools.partial(Lowering, kind, self._patterns[kind.graph], self._resources)
-        # Decoding and long prompts are where the time goes.
-        tuner = self._tuner if kind.rows in (1, self.max_rows) and kind.graph is self.graph else None
-        try:
-            lowering = tuner.lower(lower, self._weights.finish_uploads) if tuner else lower()
-        except RecursionError:
-            raise UnsupportedModelError(
-                "The model's ops are nested too deeply for the GPU; use Backend.CPU()."
-            ) from None
-        ends = lowering.embeddings, lowering.output
-        own = [memory for memory in ends if isinstance(memory, Scratch)]
-        program = Program(self._arena, lowering.dispatches, kind.rows, own, self.options.compile_threads)
-        embeddings, logits = (memory and program.buffer(memory) for memory in ends)
-        sampler = Sampler(self._arena, self._resources, logits, kind.rows, kind.graph.output.size) if logits else None
-        return Step(program, embeddings, logits, sampler)
-
     @_typed_errors
     def prepare(self, rows: int, *, logits: bool) -> None:
-        self.step_for(min(rows, self.max_logit_rows if logits else self.max_rows), logits=logits)
+        self.compiler.step(min(rows, self.max_logit_rows if logits else self.max_rows), logits=logits)
 
     def dispatch_count(self, rows: int, *, logits: bool) -> int:
-        return len(self.step_for(rows, logits=logits).program.dispatches)
+        return len(self.compiler.step(rows, logits=logits).program.dispatches)
 
     @_typed_errors
     def forward(self, spans: Sequence[Span], *, logits: bool, variant: Graph | None = None) -> None:
@@ -185,15 +125,18 @@ class WebGpuExecutor(Executor):
                 at = 4 * (slot * self.slots.history_stride + start + skipped)
                 self.device.write(self.slots.history.buffer, np.array(tokens[skipped:], np.int32), at)
         rows, given = len(table), spans[0].embeddings is not None
-        step = self.step_for(rows, logits=logits, end=end, spans=len(spans), given=given, variant=variant)
+        step = self.compiler.step(rows, logits=logits, end=end, spans=len(spans), given=given, variant=variant)
         self._weights.finish_uploads()
-        self.device.write(self._resources.step_rows.buffer, b"".join(table))
+        self.device.write(self.compiler.resources.step_rows.buffer, b"".join(table))
         if given:
             embeddings = [span.embeddings for span in spans if span.embeddings is not None]
             self.device.write(step.embeddings, np.concatenate(embeddings, dtype=np.float32))
+        for weight, buffer in step.gathered.items():
+            ids = np.concatenate([span.tokens for span in spans]).clip(0, weight.rows - 1)
+            self.device.write(buffer, np.ascontiguousarray(weight.take(ids).to_float32()))
 
         commands, done = step.program.commands(rows), 0
-        for cut in step.program.cuts(self._submission_operations / rows):
+        for cut in step.program.cuts(self._submission_operations / rows, end):
             self._unsubmitted, done = commands[done:cut], cut
             self._submit()
         # A pick that follows goes in the same submission.
@@ -239,11 +182,8 @@ class WebGpuExecutor(Executor):
     @_typed_errors
     def resize_slots(self, count: int) -> None:
         self._submit()
-        self.slots.resize(count)
+        self.compiler.resize_slots(count)
         self.slot_count = count
-        for step in self._steps.values():
-            for program in [step.program, *(step.sampler.programs.values() if step.sampler else ())]:
-                program.unbind()
 
     @_typed_errors
     def copy_slot(self, source: int, target: int, length: int) -> None:
@@ -260,9 +200,7 @@ class WebGpuExecutor(Executor):
 
     def forget(self, variant: Graph) -> None:
         self.wait()
-        self._steps = {kind: step for kind, step in self._steps.items() if kind.graph is not variant}
-        self._patterns.pop(variant, None)
-        self._weights.release(set(variant.weights) - set(self.graph.weights))
+        self.compiler.forget(variant)
 
     @_typed_errors
     def wait(self) -> None:
@@ -275,10 +213,4 @@ class WebGpuExecutor(Executor):
 
     def close(self) -> None:
         self.reset()
-        self._weights.close()
-        self._steps.clear()
-        self._arena.close()
-        self.slots.close()
-        # The driver frees memory only when it next sees that the GPU is idle.
-        with contextlib.suppress(LiteRtLmError), self.device.typed_errors():
-            self.device.fence()()
+        self.compiler.close()

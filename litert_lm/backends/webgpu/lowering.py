@@ -16,7 +16,7 @@ from litert_lm.backends.webgpu.shaders import Kernel, kernel
 from litert_lm.backends.webgpu.slots import Slots
 from litert_lm.backends.webgpu.tiling import ProductShape, Tiler
 from litert_lm.backends.webgpu.weights import WeightStore
-from litert_lm.graph import Graph, Value, ops
+from litert_lm.graph import Graph, Value, Weight, ops
 
 
 class StepKind(NamedTuple):
@@ -39,6 +39,7 @@ class Resources:
     slots: Slots
     step_rows: Storage
     cache: DiskCache | None
+    host_tables: frozenset[Weight]  # looked up by the host, in the mapped file
 
     def kernel(self, name: str, **parameters: Hashable) -> Kernel:
         return kernel(name, self.cache, **parameters)
@@ -58,6 +59,7 @@ class Lowering:
         self.packed: dict[Value, dict[str, Scratch]] = {}
         self.written: set[Value] = set()
         self.embeddings: Scratch | None = None
+        self.gathered: dict[Weight, Scratch] = {}  # the host fills these with each row's token's entry
         self.output: Storage | Scratch | None = None
 
         graph = kind.graph

@@ -47,6 +47,17 @@ def weight_of(linear: Value) -> Weight:
     return linear.op.weight
 
 
+def token_tables(graph: Graph) -> frozenset[Weight]:
+    """The weights whose only use is a lookup of the row's token, which the host could do."""
+    tables = {value.op.table for value in graph.values if isinstance(value.op, ops.Embed)}
+    for value in graph.values:
+        if isinstance(value.op, ops.Linear):
+            tables.discard(value.op.weight)
+        elif isinstance(value.op, ops.Embed) and not isinstance(operands(value)[0].op, ops.Token):
+            tables.discard(value.op.table)
+    return frozenset(tables)
+
+
 class Gate(NamedTuple):
     result: Value
     activation: str

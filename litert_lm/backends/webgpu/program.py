@@ -1,6 +1,7 @@
 """Dispatches made ready to run: compiled, given memory, and bound."""
 
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from litert_lm.backends.webgpu.device import Device
@@ -69,7 +70,10 @@ class Program:
         padded = max([rows] + [rows + -rows % dispatch.rows_per_group for dispatch in dispatches])
         self._scratch = arena.plan(dispatches, padded, own)
         self._operations = sum(dispatch.operations_per_row for dispatch in dispatches)
-        self._bind_groups: list[Any] = []
+        self._attention: Counter[int | None] = Counter()
+        for dispatch in dispatches:
+            self._attention[dispatch.window] += dispatch.operations_per_position
+        self._bind_groups: dict[Dispatch, Any] = {}
         self._commands: tuple[int, list[Command]] = 0, []
 
     def buffer(self, memory: Storage | Scratch | Constants) -> Any:
@@ -77,26 +81,25 @@ class Program:
             return self._arena.constants(memory.data)
         return memory.buffer if isinstance(memory, Storage) else self._scratch[memory]
 
-    def cuts(self, operations_per_row: float) -> list[int]:
-        """Where to cut the commands, so that no piece has much more work than this."""
-        pieces = min(len(self.dispatches), int(self._operations / operations_per_row) + 1)
+    def cuts(self, operations_per_row: float, end: int) -> list[int]:
+        """Where to cut the commands, so that no piece has much more work than this at positions up to `end`."""
+        attention = sum(operations * min(end, window or end) for window, operations in self._attention.items())
+        pieces = min(len(self.dispatches), int((self._operations + attention) / operations_per_row) + 1)
         return [len(self.dispatches) * piece // pieces for piece in range(1, pieces)]
 
-    def unbind(self) -> None:
+    def unbind(self, replaced: Collection[Storage]) -> None:
         """Lets go of storage whose buffer has been replaced."""
-        self._bind_groups, self._commands = [], (0, [])
+        for dispatch in self.dispatches:
+            if any(memory in replaced for memory in dispatch.bound):
+                self._bind_groups.pop(dispatch, None)
+        self._commands = 0, []
 
     def commands(self, rows: int) -> list[Command]:
         if self._commands[0] != rows:
-            device = self._arena.device
-            parts = list(zip(self.dispatches, self._pipelines, strict=True))
-            if not self._bind_groups:
-                self._bind_groups = [
-                    device.bind_group(layout, map(self.buffer, part.bound)) for part, (_, layout) in parts
-                ]
-            bound = zip(parts, self._bind_groups, strict=True)
-            commands = [
-                device.driver.command(pipeline, group, part.workgroups(rows)) for (part, (pipeline, _)), group in bound
-            ]
+            device, groups, commands = self._arena.device, self._bind_groups, []
+            for dispatch, (pipeline, layout) in zip(self.dispatches, self._pipelines, strict=True):
+                if dispatch not in groups:
+                    groups[dispatch] = device.bind_group(layout, map(self.buffer, dispatch.bound))
+                commands.append(device.driver.command(pipeline, groups[dispatch], dispatch.workgroups(rows)))
             self._commands = rows, commands
         return self._commands[1]

@@ -42,6 +42,7 @@ class Slots:
         self._entries = {self.history: (4, self.history_stride)}
         self._entries |= {self.caches[cache]: (at.position_bytes, at.capacity) for cache, at in self.layouts.items()}
         self._entries |= {storage: (4 * math.prod(state.shape), 1) for state, storage in self.states.items()}
+        self.storage = self._entries.keys()
         self.slot_bytes = sum(size * count for size, count in self._entries.values())
 
     @staticmethod

@@ -113,7 +113,6 @@ class Tiler:
 
     def _matvecs(self, shape: ProductShape) -> Iterator[MatvecTile]:
         format, tokens = shape.format, min(shape.rows, 8)
-        wide = shape.weight_rows >= 32 * self._enough_groups
         operand, *others = self._operands(format)
 
         def tile(operand: str, column_lanes: int, depth: int, threads: int) -> MatvecTile:
@@ -121,20 +120,32 @@ class Tiler:
             threads = min(threads, self.device.max_threads, self.device.shared_bytes // (6 * depth * tokens))
             return MatvecTile(operand, _even_share(format.blocks, threads // column_lanes), column_lanes, depth, tokens)
 
-        # Each is (column lanes, depth, threads). Long rows have blocks enough to fill a workgroup by themselves.
-        lanes = 8 if format.blocks <= 64 else 2
-        if shape.gated and operand == "i8" and tokens <= 4:
-            shapes = [(32, 2, 576)] if tokens == 1 else []
-            shapes += [(16, 4, 288), (16, 4, 576), (32, 2, 288)]
-        elif tokens > 1:
-            shapes = [(2 if operand == "i8" else 4, 4, 128)]
-        elif wide:
-            depth = 4 if format.bits <= 8 else 2
-            shapes = [(lanes, depth, 288), (lanes // 2, depth, 144), (lanes // 2, 2 * depth, 256), (2 * lanes, 2, 512)]
-        else:
-            shapes = [(12, 1, 432) if format.blocks <= 64 else (2, 1, 256), (lanes, 2, 432), (4, 1, 128), (4, 2, 256)]
-        yield from (tile(operand, *sizes) for sizes in shapes)
-        yield from (tile(other, lanes, 4 if wide else 2, 288) for other in others)
+        yield from (tile(operand, *sizes) for sizes in self._matvec_sizes(shape, operand))
+        yield from (tile(other, *self._matvec_sizes(shape, other)[0]) for other in others)
+
+    def _matvec_sizes(self, shape: ProductShape, operand: str) -> list[tuple[int, int, int]]:
+        """(column lanes, depth, most threads), the best guess first."""
+        format, rows_per_core = shape.format, shape.weight_rows // self._enough_groups
+        if shape.gated and operand == "i8" and shape.rows <= 4:
+            return [(32, 2, 576), (16, 4, 288), (8, 8, 512), (32, 2, 288)][shape.rows > 1 :]
+        if shape.rows > 1:
+            return [(2 if operand == "i8" else 4, 4, 128)]
+        if format.bits > 8:
+            return [(4, 2, 256), (8, 2, 512), (2, 2, 128), (4, 4, 256)]
+        # So long a row comes from a gate, ready to use, and has blocks enough to fill a workgroup by itself.
+        if 2 * format.columns >= 5 * shape.weight_rows and format.blocks > 64:
+            return [(2, 1, 256), (2, 2, 256), (4, 2, 512), (1, 2, 128)][rows_per_core >= 16 :]
+        if rows_per_core >= 256:
+            return [(8 if format.blocks <= 64 else 2, 4, 288), (4, 4, 256), (2, 8, 128), (2, 2, 256)]
+        # Each workgroup computes the input again, so a core should have about one.
+        if rows_per_core >= 32 or format.blocks > 64:
+            return [(16, 2, 1024), (8, 4, 512), (8, 2, 512), (2, 4, 256)]
+        return [(12, 1, 768), (8, 2, 1024), (4, 2, 256), (8, 4, 512)]
+
+    def row_threads(self, width: int, rows: int) -> int:
+        """For rows.wgsl, where a few rows are bound by latency and many by how well the device is filled."""
+        most = THREADS if rows > FEW_ROWS else min(self.device.max_threads, self.device.shared_bytes // 32, 1024)
+        return 32 * _even_share(ceil_div(width, 128), most // 32)
 
     def fuses_source(self, shape: ProductShape, tile: ProductTile, words_read: int) -> bool:
         """Whether every workgroup should compute the input row for itself, to spare a dispatch."""
@@ -143,7 +154,7 @@ class Tiler:
         groups = ceil_div(shape.weight_rows, tile.column_lanes * tile.depth)
         threads = tile.k_lanes * tile.column_lanes
         shared = shape.format.blocks * 184 + (threads + tile.column_lanes) * tile.depth * 4 + threads * 4 + 512
-        return shared <= self.device.shared_bytes and groups * words_read <= 2**16 * self._enough_groups
+        return shared <= self.device.shared_bytes and groups * words_read <= 2**15 * self._enough_groups
 
     def _matmuls(self, shape: ProductShape) -> Iterator[MatmulTile]:
         tiles = []
@@ -184,7 +195,7 @@ class Tiler:
     def attend_row(self, layout: CacheLayout, query_heads: int, rows: int, reach: int) -> AttendRowTile:
         visible = min(layout.window or reach, reach)
         lanes = 8 if layout.quads > 32 else 4
-        most_splits = min(ceil_div(visible, THREADS // lanes), 16 if visible <= 4096 else 64)
+        most_splits = min(ceil_div(visible, THREADS // lanes), 64 if visible > 4096 else 16 if query_heads <= 8 else 8)
         # Heads that share keys share a workgroup, as far as that leaves enough of those.
         heads = max(
             count

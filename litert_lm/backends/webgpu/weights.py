@@ -1,6 +1,5 @@
 """Weights on the GPU. They keep the layout that files have, so an upload is a copy from the mapped file."""
 
-import collections
 import itertools
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,6 +14,7 @@ from litert_lm.backends.webgpu.dispatch import Storage
 from litert_lm.backends.webgpu.shaders import ceil_div
 from litert_lm.graph import Weight
 from litert_lm.graph.weight import release_pages
+from litert_lm.progress import with_progress
 
 # The driver holds a copy of all that is on its way, so uploads go in pieces, with few in flight.
 _PIECE_BYTES = 8 * 2**20
@@ -76,7 +76,7 @@ class WeightStore:
         self._options = options
         self._stacks: dict[tuple[object, ...], list[Shard]] = {}
         self._pool = ThreadPoolExecutor(options.upload_threads or 2, "litert-lm upload")
-        self._uploads: collections.deque[Future[None]] = collections.deque()
+        self._uploads: list[Future[None]] = []
 
     def rows_that_fit(self, format: Format) -> int:
         return self._device.capabilities.max_buffer_bytes // format.row_bytes
@@ -126,9 +126,10 @@ class WeightStore:
             release_pages(piece)
 
     def finish_uploads(self) -> None:
-        while self._uploads:
-            self._uploads[0].result()
-            self._uploads.popleft()
+        if self._uploads:
+            for upload in with_progress(self._uploads, "Uploading weights"):
+                upload.result()
+            self._uploads = []
 
     def release(self, unwanted: set[Weight]) -> None:
         self._stacks = {key: shards for key, shards in self._stacks.items() if unwanted.isdisjoint(key)}

@@ -122,4 +122,14 @@ def lower(lowering: Lowering, value: Value) -> None:
     lowering.unmerged[value] = partials, splits
     memory |= _shared_memory(lowering, op.cache) | {"output": partials}
     label = f"{program.name} {query_heads}x{layout.head_size}" + (f" window {layout.window}" if layout.window else "")
-    lowering.emit(Dispatch(label, program, memory, (groups, splits), rows_per_group))
+    lowering.emit(
+        Dispatch(
+            label,
+            program,
+            memory,
+            (groups, splits),
+            rows_per_group,
+            operations_per_position=4 * value.size,
+            window=layout.window,
+        )
+    )

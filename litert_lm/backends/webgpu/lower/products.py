@@ -136,12 +136,16 @@ def _dispatch(
 
 def lower_embedding(lowering: Lowering, value: Value) -> bool:
     """Lowers a lookup, or a lookup times a number. Returns whether the value is one."""
+    host_tables = lowering.resources.host_tables
+    if isinstance(value.op, ops.Embed) and value.op.table in host_tables:
+        lowering.views[value] = View(lowering.gathered.setdefault(value.op.table, Scratch(value.size)), value.size)
+        return True
     lookup, scale = value, 1.0
     if isinstance(value.op, ops.Binary) and value.op.function == "mul":
         for candidate, other in (operands(value), operands(value)[::-1]):
             if lowering.can_absorb(candidate, ops.Embed) and (number := _as_number(other)) is not None:
                 lookup, scale = candidate, number
-    if not isinstance(lookup.op, ops.Embed):
+    if not isinstance(lookup.op, ops.Embed) or lookup.op.table in host_tables:
         return False
 
     resources, table, (ids,) = lowering.resources, lookup.op.table, operands(lookup)

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, NamedTuple
 from litert_lm.backends.webgpu.dispatch import Constants, Dispatch, Memory, Scratch, View
 from litert_lm.backends.webgpu.patterns import operands
 from litert_lm.backends.webgpu.shaders import ceil_div, fold
-from litert_lm.backends.webgpu.tiling import THREADS
 from litert_lm.graph import Value, ops
 
 if TYPE_CHECKING:
@@ -88,8 +87,7 @@ def store(lowering: Lowering, rows: Rows, operand: str, bits: int = 0) -> dict[s
     width, blocks = rows.source.width, ceil_div(rows.source.width, 32)
     words = {"f32": width, "f16": blocks * 16, "i8": blocks * 8}[operand]
     output, factors = Scratch(rows.vectors * words), Scratch(rows.vectors * (2 * blocks if operand == "i8" else 1))
-    quads = blocks * 8
-    threads = ceil_div(quads, 32 * ceil_div(quads, THREADS)) * 32
+    threads = lowering.resources.tiler.row_threads(width, lowering.kind.rows * rows.vectors)
     program = lowering.resources.kernel(
         "rows",
         source=rows.source,
