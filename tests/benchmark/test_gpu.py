@@ -20,7 +20,7 @@ SMALL = [replace(each, rows=4, width=64) for each in workloads.WORKLOADS[1:]]
 
 def test_profile_accounts_for_every_dispatch_and_weight(tiny_models, gpu_adapter):
     path = tiny_models / "llama_f32.litertlm"
-    profile = profile_model(lm.Benchmark(path, lm.Backend.GPU()).settings, 12, ONCE)
+    profile = profile_model(lm.Benchmark(path, lm.Backend.GPU()).settings, 4, ONCE)
     for step in profile.steps:
         assert sum(kernel.count for kernel in step.kernels) == step.whole.count == len(step.order)
         assert all(kernel.timing.seconds > 0 and kernel.timing.name in str(profile) for kernel in step.kernels)

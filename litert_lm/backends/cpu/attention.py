@@ -1,20 +1,32 @@
 """RoPE, the KV cache and attention."""
 
+import itertools
+
 import numpy as np
 
+from litert_lm.backends.cpu.workers import Workers, slices
+from litert_lm.backends.executor import Span
 from litert_lm.graph import KvCache, ops
 
 # Queries go in blocks, which bounds the scores' memory and skips most of what the causal mask hides.
-_QUERY_BLOCK = 128
+_QUERY_BLOCK = 32
+_WORK_FOR_A_THREAD = 2**20  # products
 
 
-def rope(op: ops.Rope, x: np.ndarray, positions: np.ndarray) -> np.ndarray:
-    half = len(op.frequencies)
-    angles = positions.astype(np.float32)[:, None, None] * op.frequencies
-    cos, sin = np.cos(angles) * op.magnitude, np.sin(angles) * op.magnitude
-    x = np.broadcast_to(x, (len(positions), *x.shape[1:]))
-    first, second, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
-    return np.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
+def turns(op: ops.Rope, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """What multiplies each half of a head, and what multiplies the other half: [rows, 1, 2, frequencies]."""
+    angles = positions.astype(np.float32)[:, None, None, None] * op.frequencies
+    return np.cos(angles) * np.float32(op.magnitude), np.sin(angles) * np.array(
+        [[-op.magnitude], [op.magnitude]], np.float32
+    )
+
+
+def rope(x: np.ndarray, cos: np.ndarray, sin: np.ndarray) -> np.ndarray:
+    rows, heads, size = x.shape
+    width = 2 * cos.shape[-1]
+    halves = x[..., :width].reshape(rows, heads, 2, -1)
+    turned = (halves * cos + halves[:, :, ::-1] * sin).reshape(rows, heads, width)
+    return turned if width == size else np.concatenate([turned, x[..., width:]], axis=-1)
 
 
 class LayerCache:
@@ -26,35 +38,53 @@ class LayerCache:
         self.entries = np.empty((2, cache.heads, 0, cache.head_size), np.float32)
 
     def write(self, start: int, keys: np.ndarray, values: np.ndarray) -> None:
-        end = start + len(keys)
-        if (missing := end - self.entries.shape[2]) > 0:
-            growth = missing + -missing % self._increment
-            self.entries = np.pad(self.entries, ((0, 0), (0, 0), (0, growth), (0, 0)))
+        end, (_, heads, length, size) = start + len(keys), self.entries.shape
+        if end > length:
+            grown = np.zeros((2, heads, end + (length - end) % self._increment, size), np.float32)
+            grown[:, :, :length] = self.entries
+            self.entries = grown
         self.entries[0, :, start:end] = keys.swapaxes(0, 1)
         self.entries[1, :, start:end] = values.swapaxes(0, 1)
 
-    def attend(self, op: ops.Attention, start: int, queries: np.ndarray, visible: np.ndarray | None) -> np.ndarray:
-        positions = np.arange(start, start + len(queries))
-        oldest, newest = (np.zeros_like(positions), positions) if visible is None else visible.T
-        if self._window:
-            oldest = np.maximum(oldest, positions - self._window + 1)
-            newest = np.minimum(newest, positions + self._window - 1)
-        blocks = (slice(at, at + _QUERY_BLOCK) for at in range(0, len(queries), _QUERY_BLOCK))
-        return np.concatenate([self._attend(op, queries[block], oldest[block], newest[block]) for block in blocks])
+    def attend(self, op: ops.Attention, span: Span, queries: np.ndarray, output: np.ndarray, workers: Workers) -> None:
+        oldest, newest = self._visible(span)
+        heads, group = op.cache.heads, queries.shape[1] // op.cache.heads
 
-    def _attend(self, op: ops.Attention, queries: np.ndarray, oldest: np.ndarray, newest: np.ndarray) -> np.ndarray:
-        rows, _, size = queries.shape
-        heads = op.cache.heads
-        keys, values = self.entries[:, :, oldest[0] : newest[-1] + 1]
-        grouped = (queries * op.scale).swapaxes(0, 1).reshape(heads, -1, size)
-        scores = grouped @ keys.swapaxes(1, 2)
-        if op.soft_cap:
-            scores = op.soft_cap * np.tanh(scores / op.soft_cap)
-        if rows > 1:
-            positions = np.arange(oldest[0], newest[-1] + 1)
-            hidden = (positions < oldest[:, None]) | (positions > newest[:, None])
-            np.copyto(scores.reshape(-1, *hidden.shape), -np.inf, where=hidden)
-        scores -= scores.max(axis=-1, keepdims=True)
-        weights = np.exp(scores, out=scores)
-        mixed = (weights @ values) / weights.sum(axis=-1, keepdims=True)
-        return mixed.reshape(-1, rows, size).swapaxes(0, 1)
+        def attend_part(part: tuple[slice, slice]) -> None:
+            rows, own = part
+            served = rows, slice(own.start * group, own.stop * group)
+            output[served] = _attend(op, queries[served], self.entries[:, own], oldest[rows], newest[rows])
+
+        blocks = slices(len(queries), _QUERY_BLOCK * max(1, 4 // group))
+        threads = min(workers.count, queries.size * (newest[-1] - oldest[0]) // _WORK_FOR_A_THREAD)
+        shares = slices(heads, -(-heads * len(blocks) // threads) if threads > 1 else heads)
+        workers.each(attend_part, list(itertools.product(blocks, shares)))
+
+    def _visible(self, span: Span) -> tuple[list[int], list[int]]:
+        """The first and the last position that each row attends to."""
+        positions = range(span.start, span.start + len(span.tokens))
+        oldest, newest = ([0] * len(positions), list(positions)) if span.visible is None else span.visible.T.tolist()
+        if window := self._window:
+            oldest = [max(first, own - window + 1) for first, own in zip(oldest, positions, strict=True)]
+            newest = [min(last, own + window - 1) for last, own in zip(newest, positions, strict=True)]
+        return oldest, newest
+
+
+def _attend(
+    op: ops.Attention, queries: np.ndarray, entries: np.ndarray, oldest: list[int], newest: list[int]
+) -> np.ndarray:
+    rows, _, size = queries.shape
+    keys, values = entries[:, :, oldest[0] : newest[-1] + 1]
+    grouped = (queries * np.float32(op.scale)).swapaxes(0, 1).reshape(len(keys), -1, size)
+    # For one row, BLAS is quicker with the long operand first.
+    scores = grouped @ keys.swapaxes(1, 2) if rows > 1 else (keys @ grouped.swapaxes(1, 2)).swapaxes(1, 2).copy()
+    if op.soft_cap:
+        scores = op.soft_cap * np.tanh(scores / op.soft_cap)
+    if rows > 1:
+        positions = np.arange(oldest[0], newest[-1] + 1)
+        hidden = (positions < np.array(oldest)[:, None]) | (positions > np.array(newest)[:, None])
+        np.copyto(scores.reshape(-1, *hidden.shape), -np.inf, where=hidden)
+    scores -= scores.max(axis=-1, keepdims=True)
+    weights = np.exp(scores, out=scores)
+    mixed = (weights @ values) / weights.sum(axis=-1, keepdims=True)
+    return mixed.reshape(-1, rows, size).swapaxes(0, 1)

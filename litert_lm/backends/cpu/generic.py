@@ -1,17 +1,41 @@
 """The ops that need only their inputs. Axis 0 of each array is the rows, and has length 1 for a constant."""
 
 import math
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from litert_lm.graph import Value, ops
 
-_erf = np.vectorize(math.erf, otypes=[np.float32])
+# Abramowitz and Stegun's 7.1.26, which gives erfc within 1.5e-7.
+_ERFC_RATE, _ERFC_TERMS = 0.3275911, (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
 
 
 def _sigmoid(x: np.ndarray) -> np.ndarray:
     return 1 / (1 + np.exp(-x))
+
+
+def _gelu(x: np.ndarray) -> np.ndarray:
+    size = np.minimum(np.abs(x), 12)  # the tail is nothing from there, and infinity must not meet zero
+    t = 1 / (1 + size * (_ERFC_RATE / math.sqrt(2)))
+    tail = np.zeros_like(t)
+    for term in _ERFC_TERMS:
+        tail += term / 2
+        tail *= t
+    return np.maximum(x, 0) - size * tail * np.exp(size * size * -0.5)
+
+
+def _gelu_tanh(x: np.ndarray) -> np.ndarray:
+    rate, y = math.sqrt(2 / math.pi), np.square(x, dtype=np.float32)
+    y *= 0.044715 * rate
+    y += rate
+    y *= x
+    np.tanh(y, out=y)
+    y += 1
+    y *= x
+    y *= 0.5
+    return y
 
 
 _UNARY: dict[str, Callable[[np.ndarray], np.ndarray]] = {
@@ -31,8 +55,8 @@ _UNARY: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "softplus": lambda x: np.logaddexp(x, 0),
     "relu": lambda x: np.maximum(x, 0),
     "silu": lambda x: x * _sigmoid(x),
-    "gelu": lambda x: 0.5 * x * (1 + _erf(x / math.sqrt(2))),
-    "gelu_tanh": lambda x: 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))),
+    "gelu": _gelu,
+    "gelu_tanh": _gelu_tanh,
     "not": np.logical_not,
 }
 _BINARY: dict[str, np.ufunc] = {
@@ -56,60 +80,68 @@ _BINARY: dict[str, np.ufunc] = {
 }
 
 
-def evaluate(value: Value, inputs: list[np.ndarray]) -> np.ndarray:
-    return _evaluate(value, inputs).astype(value.dtype.value, copy=False)
-
-
-def _evaluate(value: Value, inputs: list[np.ndarray]) -> np.ndarray:
-    if isinstance(value.op, ops.Constant):
-        return value.op.array[None]
-    x = inputs[0]
+def function_for(value: Value) -> Callable[..., np.ndarray]:
+    """It takes the inputs' arrays. The caller casts its result to the value's type."""
+    shape = -1, *value.shape
     match value.op:
+        case ops.Constant(array):
+            return lambda: array[None]
         case ops.Embed(table):
-            rows = table.take(x.clip(0, table.rows - 1).ravel())
-            return rows.to_float32().reshape(-1, *value.shape)
+            return lambda ids: table.take(ids.clip(0, table.rows - 1).ravel()).to_float32().reshape(shape)
         case ops.RmsNorm(gain, epsilon):
-            return _rms_norm(x, gain, epsilon)
+            return lambda x: _rms_norm(x, gain, epsilon)
         case ops.LayerNorm(gain, epsilon, bias):
-            return _rms_norm(x - x.mean(-1, keepdims=True), gain, epsilon) + bias
+            return lambda x: _rms_norm(x - x.mean(-1, keepdims=True), gain, epsilon) + bias
         case ops.Unary(function):
-            return _UNARY[function](x)
+            return _UNARY[function]
         case ops.Binary(function):
-            return _BINARY[function](x, inputs[1])
+            return _BINARY[function]
         case ops.Select():
-            return np.where(x, inputs[1], inputs[2])
+            return np.where
         case ops.Cast():
-            return x
+            return np.asarray
         case ops.Reshape():
-            return x.reshape(-1, *value.shape)
+            return operator.methodcaller("reshape", shape)
         case ops.Broadcast():
-            return np.broadcast_to(x, (len(x), *value.shape))
+            return lambda x: np.broadcast_to(x, (len(x), *value.shape))
         case ops.Transpose(axes):
-            return x.transpose(0, *(axis + 1 for axis in axes))
+            return operator.methodcaller("transpose", 0, *(axis + 1 for axis in axes))
         case ops.Slice(starts):
-            return x[:, *(slice(start, start + length) for start, length in zip(starts, value.shape, strict=True))]
+            block = (slice(start, start + length) for start, length in zip(starts, value.shape, strict=True))
+            return operator.itemgetter((slice(None), *block))
         case ops.DynamicSlice(axis):
-            x, start = _same_rows(inputs)
-            return np.take_along_axis(x, _window(x, start, value.shape[axis], axis + 1), axis + 1)
+            return lambda *inputs: _dynamic_slice(value.shape[axis], axis + 1, *_same_rows(inputs))
         case ops.UpdateSlice(axis):
-            x, update, start = _same_rows(inputs)
-            result = x.copy()
-            np.put_along_axis(result, _window(x, start, update.shape[axis + 1], axis + 1), update, axis + 1)
-            return result
+            return lambda *inputs: _update_slice(axis + 1, *_same_rows(inputs))
         case ops.Concat(axis):
-            return np.concatenate(_same_rows(inputs), axis + 1)
+            return lambda *inputs: np.concatenate(_same_rows(inputs), axis + 1)
         case ops.Reduce(function, axis):
-            return getattr(x, function)(axis + 1, keepdims=True)
+            return operator.methodcaller(function, axis + 1, keepdims=True)
         case ops.MatMul():
-            return x @ inputs[1]
+            return np.matmul
     raise AssertionError(f"{value} needs more than its inputs")
 
 
 def _rms_norm(x: np.ndarray, gain: np.ndarray, epsilon: float) -> np.ndarray:
-    return x * (1 / np.sqrt(np.vecdot(x, x) / len(gain) + epsilon))[..., None] * gain
+    if x.size == len(gain):  # decoding, where arithmetic on arrays of one element would take most of the time
+        normal = x * (np.float32(np.vdot(x, x)) / len(gain) + epsilon) ** -0.5
+    else:
+        normal = x * ((np.vecdot(x, x) / len(gain) + epsilon) ** -0.5)[..., None]
+    normal *= gain
+    return normal
 
 
-def _same_rows(arrays: list[np.ndarray]) -> list[np.ndarray]:
+def _dynamic_slice(length: int, axis: int, x: np.ndarray, start: np.ndarray) -> np.ndarray:
+    return np.take_along_axis(x, _window(x, start, length, axis), axis)
+
+
+def _update_slice(axis: int, x: np.ndarray, update: np.ndarray, start: np.ndarray) -> np.ndarray:
+    result = x.copy()
+    np.put_along_axis(result, _window(x, start, update.shape[axis], axis), update, axis)
+    return result
+
+
+def _same_rows(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
     rows = max(map(len, arrays))
     return [np.broadcast_to(array, (rows, *array.shape[1:])) for array in arrays]
 
