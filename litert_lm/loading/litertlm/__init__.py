@@ -25,6 +25,7 @@ def describe_litertlm(path: Path) -> Description:
 
 
 def read_litertlm(data: memoryview, path: Path) -> Model:
+    """`path` only names the bytes."""
     with blaming(path):
         container = Container(data)
         decoder = Decoder(container)

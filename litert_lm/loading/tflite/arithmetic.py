@@ -10,9 +10,8 @@ from litert_lm.graph import DType, Value, build, ops
 from litert_lm.loading.tflite.flatbuffer import F32, I32, U8, require
 from litert_lm.loading.tflite.lifting.matching import unshaped
 from litert_lm.loading.tflite.movement import element
-from litert_lm.loading.tflite.node import Node
+from litert_lm.loading.tflite.node import MISFIT, Node
 
-_MISFIT = "an op's operands do not fit together"
 _FLOAT_UNARY: dict[str, ops.UnaryFunction] = {
     "COS": "cos", "EXP": "exp", "FLOOR": "floor", "LOG": "log", "LOGISTIC": "sigmoid", "RELU": "relu",
     "ROUND": "round", "RSQRT": "rsqrt", "SIN": "sin", "SQRT": "sqrt", "TANH": "tanh",
@@ -81,7 +80,7 @@ def _reduce(reduce: Callable[[Value, int], Value], dtypes: tuple[DType, ...], no
     dtype = x.dtype
     x = build.cast(x, DType.I32) if dtype is DType.BOOL else x
     for axis in node.ints(1):
-        require(-len(x.shape) <= axis < len(x.shape), _MISFIT)
+        require(-len(x.shape) <= axis < len(x.shape), MISFIT)
         x = reduce(x, axis)
     return build.cast(x, dtype)
 
@@ -98,7 +97,7 @@ def _count_up(node: Node, length: int) -> Value:
 
 def _one_hot(node: Node) -> Value:
     ids, shape = node.real(0), node.shape
-    require(len(shape) == len(ids.shape) + 1, _MISFIT)
+    require(len(shape) == len(ids.shape) + 1, MISFIT)
     axis = node.option(0, I32) % len(shape)
     classes = build.reshape(_count_up(node, shape[axis]), (shape[axis],) + (1,) * (len(ids.shape) - axis))
     hit = build.binary("eq", build.reshape(ids, (*ids.shape[:axis], 1, *ids.shape[axis:])), classes)
@@ -119,14 +118,14 @@ def _fully_connected(node: Node) -> Value:
     if node.option(1, U8):
         raise node.unsupported("shuffled weights")
     x, weight = _typed(node, 0), node.matrix(1)
-    require(len(node.declared(1).shape) == 2, _MISFIT)
+    require(len(node.declared(1).shape) == 2, MISFIT)
     columns = weight.columns if weight else node.context.shape(node.declared(1))[1]
     x = build.reshape(x, [columns] if weight and x.size == columns else [x.size // columns, columns])
     if weight and not (node.has(2) and isinstance(node.operand(2), Value)):
         is_rotated = isinstance(unshaped(x).op, ops.Linear)  # by a Hadamard matrix, so it is not the module's input
         name = "" if is_rotated else node.context.modules.claim(node.declared(1), node.output)
         return _activate(node, build.linear(x, weight, node.array(2).ravel() if node.has(2) else None, name), 0)
-    product = build.linear(x, weight) if weight else build.matmul(x, _swap_last_axes(_typed(node, 1)))
+    product = build.linear(x, weight) if weight else times_transposed(x, _typed(node, 1))
     return _activate(node, build.add(product, node.real(2)) if node.has(2) else product, 0)
 
 
@@ -143,7 +142,7 @@ def _batch_matmul(node: Node) -> Value:
 
 
 def _gather(node: Node, source: int, ids: Value, axis: int) -> Value:
-    require(ids.dtype is DType.I32, _MISFIT)
+    require(ids.dtype is DType.I32, MISFIT)
     if axis == 0 and len(node.declared(source).shape) == 2 and (table := node.matrix(source)):
         return build.embed(table, ids)
     x = node.real(source)
@@ -179,7 +178,7 @@ def _depthwise_conv(node: Node) -> Value:
 def _gated_delta_update(node: Node) -> list[Value]:
     """One step of Qwen3.5's linear attention. The state is [1, heads, key size, value size]."""
     queries, keys, values, rate, log_decay, state = (_typed(node, index) for index in range(6))
-    require(len(state.shape) == 4, _MISFIT)
+    require(len(state.shape) == 4, MISFIT)
     _, heads, key_size, value_size = state.shape
 
     def as_columns(x: Value) -> Value:

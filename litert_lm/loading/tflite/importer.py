@@ -11,7 +11,7 @@ from litert_lm.loading.tflite.node import Context, Node, Operand, dtype_of, quan
 from litert_lm.loading.tflite.schema import Signature, Subgraph, Tensor
 
 MAX_NESTING = 8
-MAX_OPERANDS = 200_000  # of all ops, once composites are inlined; Gemma 3 1B has 9,000
+MAX_OPERANDS = 200_000  # of all ops, once composites are inlined
 
 
 class Importer:

@@ -8,9 +8,7 @@ import numpy as np
 
 from litert_lm.graph import DType, Value, build, ops
 from litert_lm.loading.tflite.flatbuffer import I32, U8, require
-from litert_lm.loading.tflite.node import Node, activation_scale, dtype_of
-
-_MISFIT = "an op's operands do not fit together"
+from litert_lm.loading.tflite.node import MISFIT, Node, activation_scale, dtype_of
 
 
 def element(x: Value, index: int) -> Value:
@@ -43,7 +41,7 @@ def element(x: Value, index: int) -> Value:
 def _starts(node: Node, index: int, x: Value, shape: Sequence[int]) -> dict[int, Value]:
     """By axis, the start of a block of `x`. Starts are clamped, so an axis that the block spans needs none."""
     starts = node.held(index)
-    require(starts.size == len(shape) == len(x.shape) and starts.dtype is DType.I32, _MISFIT)
+    require(starts.size == len(shape) == len(x.shape) and starts.dtype is DType.I32, MISFIT)
     return {axis: element(starts, axis) for axis in range(len(shape)) if shape[axis] != x.shape[axis]}
 
 
@@ -60,7 +58,7 @@ def _slice(node: Node) -> Value:
 def _strided_slice(node: Node) -> Value:
     x, begins, ends, strides = node.held(0), node.ints(1), node.ints(2), node.ints(3)
     open_begins, open_ends, ellipsis, new_axes, dropped_axes, relative = (node.option(field, U8) for field in range(6))
-    require(len(begins) == len(ends) == len(strides) <= len(x.shape), _MISFIT)
+    require(len(begins) == len(ends) == len(strides) <= len(x.shape), MISFIT)
     if ellipsis or new_axes or relative or min(strides) < 1:
         raise node.unsupported("an ellipsis, a new axis or a backward stride")
     for axis, (begin, end, stride) in enumerate(zip(begins, ends, strides, strict=True)):
@@ -74,7 +72,7 @@ def _strided_slice(node: Node) -> Value:
 
 
 def _every(x: Value, chosen: range, axis: int) -> Value:
-    require(chosen, _MISFIT)
+    require(chosen, MISFIT)
     if chosen.step == 1 or len(chosen) == 1:
         return build.narrow(x, chosen.start, len(chosen), axis)
     before, after = x.shape[:axis], x.shape[axis + 1 :]
@@ -108,7 +106,7 @@ def _pack(node: Node) -> Value:
 
 
 def _split(node: Node, x: Value, axis: int) -> list[Value]:
-    require(-len(x.shape) <= axis < len(x.shape), _MISFIT)
+    require(-len(x.shape) <= axis < len(x.shape), MISFIT)
     parts, start = [], 0
     for index in node.operator.outputs:
         length = math.prod(node.context.shape(node.subgraph.tensor(index))) * x.shape[axis] // x.size
@@ -119,7 +117,7 @@ def _split(node: Node, x: Value, axis: int) -> list[Value]:
 
 def _tile(node: Node) -> Value:
     x, shape = node.held(0), node.shape
-    require(len(shape) == len(x.shape), _MISFIT)
+    require(len(shape) == len(x.shape), MISFIT)
     for axis, (have, want) in enumerate(zip(x.shape, shape, strict=True)):
         before, rest = x.shape[:axis], x.shape[axis:]
         repeated = build.broadcast(build.reshape(x, (*before, 1, *rest)), (*before, want // have, *rest))
@@ -129,7 +127,7 @@ def _tile(node: Node) -> Value:
 
 def _pad(x: Value, amounts: Sequence[int], filler: Value | None = None) -> Value:
     """`amounts` holds, for each axis, how much goes before and how much after."""
-    require(len(amounts) == 2 * len(x.shape) and min(amounts, default=0) >= 0, _MISFIT)
+    require(len(amounts) == 2 * len(x.shape) and min(amounts, default=0) >= 0, MISFIT)
     filler = build.reshape(filler or build.constant(0, x.dtype), ())
     for axis in range(len(x.shape)):
         before, after = (

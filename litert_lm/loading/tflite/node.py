@@ -1,4 +1,4 @@
-"""One TFLite op, as the functions in `operators` see it.
+"""One TFLite op, as the functions in `arithmetic` and `movement` see it.
 
 A quantised activation is held as floats: its codes, less the zero point. Ops that only move elements work on those. The
 others take real values, and their results are rounded and saturated again.
@@ -21,6 +21,7 @@ from litert_lm.loading.tflite.schema import MAX_RANK, Operator, Quantization, Su
 # A constant stays a Tensor until an op says whether it wants a weight or an array.
 Operand: TypeAlias = Value | Tensor
 
+MISFIT = "an op's operands do not fit together"
 _DTYPES = {
     **dict.fromkeys([*constants.FLOAT_TYPES, "INT8", "INT16"], DType.F32),
     **dict.fromkeys(["INT32", "INT64"], DType.I32),

@@ -1,7 +1,6 @@
 """Tiny files from Google's converter, against Google's runtime and transformers."""
 
 import mmap
-import os
 
 import numpy as np
 import pytest
@@ -12,7 +11,7 @@ from litert_lm.loading import GraphOptions, open_model
 from litert_lm.loading.tflite.lifting import unlifted_ops
 from tests.support.engines import decode, prefilled
 from tests.support.models import golden, tiny_names
-from tests.support.scoring import assert_answers, open_engine
+from tests.support.scoring import THOROUGH, assert_answers, open_engine
 from tests.support.tflite import log_probabilities
 
 NAMES = tiny_names(".litertlm")
@@ -46,8 +45,8 @@ def test_float_files_give_googles_text_and_transformers_scores(tiny_models, name
 
 @pytest.mark.parametrize("name", [name for name in NAMES if "f32" not in name])
 def test_quantised_files_agree_with_googles_runtime(tiny_models, name, backend):
-    if backend == "gpu" and name not in ON_THE_GPU and not os.environ.get("LITERT_LM_TINY_MODELS"):
-        pytest.skip("Another file lifts to the same kernels. LITERT_LM_TINY_MODELS runs them all.")
+    if backend == "gpu" and name not in ON_THE_GPU and not THOROUGH:
+        pytest.skip("Another file lifts to the same kernels. LITERT_LM_THOROUGH runs them all.")
     row = golden(tiny_models, name)["prompts"][-1]  # several prefill chunks, and far past any window
     prompt = [START, *row["prompt_ids"]]
     with open_engine(tiny_models / f"{name}.litertlm", backend, "default") as engine:

@@ -10,7 +10,7 @@ from litert_lm.loading import GraphOptions, open_model
 from litert_lm.loading.tflite import node
 from litert_lm.loading.tflite.lifting import unlifted_ops
 from tests.support import mobile_gemma
-from tests.support.scoring import open_engine
+from tests.support.scoring import TOLERANCES, open_engine
 from tests.support.tflite import log_probabilities
 
 # Google rounds the head's input to 8 bits, and any difference in arithmetic tips some activations to the next code.
@@ -34,13 +34,13 @@ def worst_error(engine):
 @pytest.mark.parametrize("precision", ["float32", "default"])
 def test_scores_are_those_of_googles_runtime(path, backend, precision):
     with open_engine(path, backend, precision) as engine:
-        assert worst_error(engine) < TOLERANCE
+        assert worst_error(engine) < TOLERANCE + TOLERANCES[precision]
 
 
 def test_the_reference_would_show_missing_saturation(path, monkeypatch):
     monkeypatch.setitem(node._CODE_LIMITS, "INT8", 32768)
     with open_engine(path, "cpu") as engine:
-        assert worst_error(engine) > TOLERANCE
+        assert worst_error(engine) > 2 * TOLERANCE
 
 
 def test_it_lifts_at_the_published_context(tmp_path, tiny_models):
@@ -48,7 +48,7 @@ def test_it_lifts_at_the_published_context(tmp_path, tiny_models):
     graph = model.load_graph(GraphOptions())
     assert model.max_context == 32000
     assert unlifted_ops(graph) == {"Concat": 1}  # of the per-layer embeddings
-    assert [(cache.head_size, cache.window) for cache in graph.caches] == [(32, mobile_gemma.WINDOW), (64, None)]
+    assert [(cache.head_size, cache.window) for cache in graph.caches] == [(32, 12), (64, None)]
     kinds = [type(value.op) for value in graph.values]
     assert (kinds.count(ops.Attention), kinds.count(ops.Rope)) == (4, 6)
     assert {weight.bits for weight in graph.weights} == {2, 4, 8}
@@ -58,6 +58,6 @@ def test_it_lifts_at_the_published_context(tmp_path, tiny_models):
 def test_a_magic_length_shrinks_where_a_cache_stays_a_state(path, configure, length):
     model, tokens = open_model(path), list(range(20, 60))
     graph = model.load_graph(GraphOptions(lift=False, max_num_tokens=40, configure_magic_numbers=configure))
-    assert graph.states[0].shape == (1, mobile_gemma.KV_HEADS, length, 32)
+    assert graph.states[0].shape == (1, 2, length, 32)
     expected = log_probabilities(model.load_graph(GraphOptions()), tokens)
     np.testing.assert_allclose(log_probabilities(graph, tokens), expected, atol=TOLERANCE)

@@ -10,7 +10,7 @@ from litert_lm.loading.tflite.lifting.attention import AttentionLifter
 from litert_lm.loading.tflite.lifting.matching import MAX_ELEMENTS, unshaped
 from litert_lm.loading.tflite.lifting.rope import RopeLifter
 
-_MAX_WORK = 2**29  # elements that patterns may have to look at; Gemma 3 1B has about a twentieth of this
+_MAX_WORK = 2**29  # elements that patterns may have to look at
 _GENERIC = (
     ops.Select, ops.Transpose, ops.DynamicSlice, ops.UpdateSlice, ops.Concat, ops.Reduce, ops.MatMul, ops.StateWrite,
 )  # fmt: skip
