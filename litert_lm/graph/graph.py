@@ -76,6 +76,11 @@ class Graph:
         matrices = [value.op.weight for value in self.values if isinstance(value.op, ops.Linear)]
         return list(dict.fromkeys(tables + matrices))
 
+    @property
+    def needs_input(self) -> bool:
+        """Whether each row must come with its `embeddings`, as an encoder's do."""
+        return self.embeddings is not None and not self.embeddings.inputs
+
     def schedule(self, *, output: bool, embeddings_given: bool = False) -> list[Value]:
         """What one step computes. Without the output, it stops at the last write."""
         writes = [value for value in self.values if isinstance(value.op, ops.CacheWrite | ops.StateWrite)]

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from litert_lm.text.metadata import TextMetadata
 from litert_lm.text.tools import FUNCTION_GEMMA, GEMMA_4
 
+_GEMMA_TURN_ID = 105  # how Google's runtime knows a Gemma file that names no model type
+
 # A role without affixes renders nothing, so its text is moved into a user turn like that of any template's.
 _WITH_AFFIXES = """
 {%- for message in messages if message.role in affixes -%}
@@ -66,7 +68,8 @@ def builtin_template(metadata: TextMetadata, markers: Mapping[str, int]) -> str:
 def _affixes(metadata: TextMetadata, markers: Mapping[str, int]) -> Mapping[str, tuple[str, str]]:
     roles = ("system", "user", "assistant")
     stated = {role: pair for role, pair in metadata.role_affixes.items() if any(pair)}
-    if "<start_of_turn>" in markers and (metadata.family.startswith("gemma") or not stated):
+    is_gemma = metadata.family.startswith("gemma") or markers.get("<start_of_turn>") == _GEMMA_TURN_ID
+    if "<start_of_turn>" in markers and (is_gemma or not stated):
         names = {"user": "user", "assistant": "model"}
         return {role: (f"<start_of_turn>{name}\n", "<end_of_turn>\n") for role, name in names.items()}
     if not stated and "<|im_start|>" in markers:

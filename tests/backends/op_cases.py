@@ -101,6 +101,28 @@ def sandwich(make, rng, x):
     return build.rms_norm(build.add(total, branch), gain(rng, width), 1e-6)
 
 
+def chains(rng, x):
+    """A chain in every place that takes one. None maps 0 to 0, so any leak into padding shows."""
+
+    def bend(value):
+        return build.binary("min", build.binary("sub", rng.uniform(0.2, 1), build.mul(value, rng.uniform(1, 2))), 2.5)
+
+    def norm(value):
+        return build.rms_norm(value, gain(rng, value.shape[-1]), 1e-6)
+
+    def project(value, rows):
+        return bend(product(F32, rows, rng, value))
+
+    normed = bend(norm(x))
+    queries, keys, values = (norm(build.reshape(project(normed, 14), (2, 7))) for _ in range(3))
+    queries, keys = (bend(build.rope(heads, np.array([0.7, 0.1]))) for heads in (queries, keys))
+    mixed = build.attention(queries, build.cache_write(KvCache(2, 7), keys, bend(values)), 0.3)
+    total = bend(build.add(x, norm(project(bend(build.reshape(mixed, (14,))), x.size))))
+    entry = bend(total)
+    hidden = bend(build.mul(build.unary("gelu", project(entry, 9)), project(entry, 9)))
+    return build.add(total, project(hidden, x.size))
+
+
 def layer_norms(rng, x):
     normed = build.layer_norm(build.add(x, 30.0), gain(rng, x.size), gain(rng, x.size), 1e-5)
     total = build.add(normed, product(F32, x.size, rng, normed))
@@ -262,6 +284,7 @@ CASES = [
         blocks=45,
         shortcuts=True,
     ),
+    Case("chains", 21, chains, (1, 1, 70)),
     Case("layer-norms", 133, layer_norms),
     Case("unary", 9, unary_functions, magnitude=3.0),
     Case("saturating", 6, saturating, (1,)),

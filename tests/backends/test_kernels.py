@@ -57,6 +57,12 @@ def check(device, case, **options):
     gpu.close()
 
 
+def test_chains_cost_no_dispatch(device):
+    """Projections, attention, output, gate, down, and the last sum."""
+    graph = next(case for case in CASES if case.name == "chains").graph()
+    assert WebGpuExecutor(graph, ExecutorOptions(capacity=8), device).dispatch_count(1, logits=True) == 6
+
+
 def named(cases):
     return pytest.mark.parametrize("case", cases, ids=lambda case: case.name)
 

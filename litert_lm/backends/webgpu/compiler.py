@@ -71,7 +71,7 @@ class Compiler:
         """The step for so many rows, none at or past position `end`."""
         graph = variant or self._graph
         rows = next(count for count in self.row_counts if count >= rows)
-        given = given or (graph.embeddings is not None and not graph.embeddings.inputs)
+        given = given or graph.needs_input
         kind = StepKind(graph, rows, self.resources.tiler.reach(end), logits, spans == 1 and rows > FEW_ROWS, given)
         if kind not in self._steps:
             self._steps[kind] = self._compile(kind)

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from litert_lm.backends.webgpu.disk_cache import DiskCache
-from litert_lm.backends.webgpu.dispatch import Dispatch, Scratch, Storage, View
-from litert_lm.backends.webgpu.lower import attention, generic, products, rows
+from litert_lm.backends.webgpu.dispatch import Constants, Dispatch, Scratch, Storage, View
+from litert_lm.backends.webgpu.lower import attention, generic, pointwise, products, rows
 from litert_lm.backends.webgpu.patterns import Patterns, operands, run_offset, unreshaped
 from litert_lm.backends.webgpu.shaders import Kernel, kernel
 from litert_lm.backends.webgpu.slots import Slots
@@ -99,6 +99,13 @@ class Lowering:
     def can_absorb(self, value: Value, kind: type[ops.Op]) -> bool:
         """Whether the value is such an op, is still to be computed, and is needed by one user alone."""
         return isinstance(value.op, kind) and value not in self.views and self.patterns.only_user(value)
+
+    def absorb_chain(self, value: Value, constants: Constants, *, owned: bool = False) -> tuple[Value, str]:
+        """The input of the chain that ends in `value`, and its WGSL. The value must be `owned`, or have one user."""
+        source, chain = (
+            self.patterns.chain_to(value, self.views) if owned or self.patterns.only_user(value) else (value, ())
+        )
+        return source, pointwise.statements(chain, constants)
 
     def view(self, value: Value) -> View:
         value = unreshaped(value)

@@ -2,14 +2,15 @@
 
 import collections
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Container, Hashable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from litert_lm.backends.webgpu.weights import Format
-from litert_lm.graph import Graph, Value, Weight, ops
+from litert_lm.graph import DType, Graph, Value, Weight, ops
 
-_GATES = ("silu", "gelu", "gelu_tanh", "relu", "sigmoid")
+# Values, each a function of the one before and of numbers alone, such as an activation or a static quantisation.
+Chain: TypeAlias = tuple[Value, ...]
 
 
 def unreshaped(value: Value) -> Value:
@@ -42,6 +43,20 @@ def origin(value: Value) -> tuple[Value, int]:
     return value, offset
 
 
+def as_number(value: Value) -> float | None:
+    while isinstance(value.op, ops.Broadcast | ops.Reshape):
+        (value,) = value.inputs
+    return value.op.array.item() if isinstance(value.op, ops.Constant) and value.size == 1 else None
+
+
+def _chained_input(value: Value) -> Value | None:
+    """The one input that is not a number, if the value can be a link of a chain."""
+    if not (isinstance(value.op, ops.Unary | ops.Binary) and value.dtype is DType.F32):
+        return None
+    varying = [source for source in operands(value) if as_number(source) is None]
+    return varying[0] if len(varying) == 1 else None
+
+
 def weight_of(linear: Value) -> Weight:
     assert isinstance(linear.op, ops.Linear)
     return linear.op.weight
@@ -59,9 +74,11 @@ def token_tables(graph: Graph) -> frozenset[Weight]:
 
 
 class Gate(NamedTuple):
+    """The product of a matrix's two halves, each after a chain, and then a third chain."""
+
+    halves: tuple[Chain, Chain]
+    after: Chain
     result: Value
-    activation: str
-    half: int  # which half of the stacked matrix goes through the activation
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,34 +109,45 @@ class Patterns:
     def only_user(self, value: Value) -> bool:
         return self.fuse and len(self.users[value]) == 1
 
+    def chain_to(self, value: Value, computed: Container[Value] = ()) -> tuple[Value, Chain]:
+        """The longest chain that ends in `value`, with no other user of a link before it, and the chain's input."""
+        chain: Chain = ()
+        while self.fuse and value not in computed and (not chain or self.only_user(value)):
+            if not (source := _chained_input(value)):
+                break
+            value, chain = source, (value, *chain)
+        return value, chain
+
     def _readers(self, value: Value) -> list[Value | None]:
         """The users, looking through slices that are runs."""
         users = self.users[value]
         return [r for user in users for r in (self._readers(user) if user and run_offset(user) is not None else [user])]
 
-    def _find_gate(self, result: Value) -> None:
-        """activation(a) * b, where a and b are two linears, or the halves of one, that nothing else reads."""
-        if not (isinstance(result.op, ops.Binary) and result.op.function == "mul"):
+    def _find_gate(self, product: Value) -> None:
+        """The halves are two linears, or the halves of one, that nothing else reads."""
+        if not (isinstance(product.op, ops.Binary) and product.op.function == "mul"):
             return
-        for activated, other in (operands(result), operands(result)[::-1]):
-            if not (
-                isinstance(activated.op, ops.Unary) and activated.op.function in _GATES and self.only_user(activated)
-            ):
-                continue
-            (gate, gate_at), (up, up_at) = origin(activated.inputs[0]), origin(other)
-            linears = tuple(dict.fromkeys([gate, up]))
-            if not all(isinstance(linear.op, ops.Linear) and linear.size == linear.shape[-1] for linear in linears):
-                continue
-            readers = [reader for linear in linears for reader in self._readers(linear)]
-            if (
-                len({_stacking_key(linear) for linear in linears}) == 1
-                and sum(linear.size for linear in linears) == 2 * result.size
-                and {gate_at, up_at} == ({0} if len(linears) == 2 else {0, result.size})
-                and collections.Counter(readers) == collections.Counter([activated, result])
-                and 2 * result.size <= self._rows_that_fit(Format.of(weight_of(gate)))
-            ):
-                product = Product(linears, Gate(result, activated.op.function, int(gate_at > 0)))
-                self.products |= dict.fromkeys(linears, product)
+        found = [self.chain_to(operand) if self.only_user(operand) else (operand, ()) for operand in operands(product)]
+        halves = sorted(
+            ((*origin(source), chain) for source, chain in found), key=lambda half: (half[0].serial, half[1])
+        )
+        (first, first_at, first_chain), (second, second_at, second_chain) = halves
+        linears = tuple(dict.fromkeys([first, second]))
+        if not all(isinstance(linear.op, ops.Linear) and linear.size == linear.shape[-1] for linear in linears):
+            return
+        readers = collections.Counter(reader for linear in linears for reader in self._readers(linear))
+        if (
+            len({_stacking_key(linear) for linear in linears}) == 1
+            and sum(linear.size for linear in linears) == 2 * product.size
+            and (first_at, second_at) == (0, 0 if len(linears) == 2 else product.size)
+            and readers == collections.Counter((*chain, product)[0] for chain in (first_chain, second_chain))
+            and 2 * product.size <= self._rows_that_fit(Format.of(weight_of(first)))
+        ):
+            after = [product]
+            while self.only_user(after[-1]) and (user := self.users[after[-1]][0]) and _chained_input(user):
+                after.append(user)
+            gate = Gate((first_chain, second_chain), tuple(after[1:]), after[-1])
+            self.products |= dict.fromkeys(linears, Product(linears, gate))
 
     def _stack_the_rest(self, graph: Graph, base_weights: set[Weight]) -> None:
         stacks: dict[Hashable, list[Value]] = collections.defaultdict(list)

@@ -22,8 +22,8 @@ class Arena:
 
     def constants(self, data: bytes) -> Any:
         if data not in self._constants:
-            buffer = self.device.buffer(len(data))
-            self.device.write(buffer, data)
+            buffer = self.device.buffer(len(data) or 16)
+            self.device.write(buffer, data or bytes(16))
             self._constants[data] = buffer
         return self._constants[data]
 

@@ -67,6 +67,18 @@ fn {{ name }}(value: {{ type }}, thread: u32) -> {{ type }} {
 }
 #endmacro
 
+// Declares the dispatch's constants, and `constant`, which reads one.
+#macro constants()
+var<storage, read> constants: array<vec4f>;
+fn constant(at: u32) -> f32 { return constants[at / 4u][at % 4u]; }
+#endmacro
+
+// Declares `NAME` and `NAME_quad`, which run the statements that pointwise.py made of a chain.
+#macro chain(name, statements)
+fn {{ name }}(value: f32) -> f32 { var x = value; {{ statements }} return x; }
+fn {{ name }}_quad(x: vec4f) -> vec4f { return vec4f({{ name }}(x.x), {{ name }}(x.y), {{ name }}(x.z), {{ name }}(x.w)); }
+#endmacro
+
 // A dispatch has at most 65,535 workgroups a side, so a long count is folded over y and z. Spare groups must not write.
 #macro folded(group)
 ({{ group }}.y + {{ group }}.z * {{ FOLD }}u)

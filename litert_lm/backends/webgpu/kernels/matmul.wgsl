@@ -18,7 +18,6 @@
 #set share = ceil_div(ceil_div(format.blocks, tile.blocks), tile.splits) * tile.blocks
 #set ragged = format.blocks % tile.blocks != 0
 #set x_stride = tile.rows + tile.padding
-#set uses_constants = false
 #set stores = "floats"
 #include "math.wgsl"
 #include "weight.wgsl"

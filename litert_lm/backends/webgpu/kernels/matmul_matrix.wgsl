@@ -16,7 +16,6 @@
 #set weight_loads = ceil_div(tile.columns * tile.blocks, threads)
 #set share = ceil_div(ceil_div(format.blocks, tile.blocks), tile.splits) * tile.blocks
 #set sum_stride = tile.column_depth // 4 + 1
-#set uses_constants = false
 #set stores = "quads"
 #include "math.wgsl"
 #include "weight.wgsl"

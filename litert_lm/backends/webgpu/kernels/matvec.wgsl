@@ -9,7 +9,6 @@
 #set threads = tile.k_lanes * tile.column_lanes
 #set halves = 2 if target.gate else 1
 #set columns = tile.column_lanes * tile.depth // halves
-#set uses_constants = source and (source.norm or source.branch_norm)
 #set bytes = tile.operand == "i8"
 #set scales_late = not bytes and format.scales and not format.offsets and not format.splits_blocks and tile.tokens < 4
 #set lane_stride = tile.k_lanes + 1 - tile.k_lanes % 2

@@ -1,23 +1,23 @@
 // The end of every matrix product: bias, gate and store.
 //
-// A gated matrix has two halves, and column c of the output is `activation(one half's row c) * the other's row c`.
+// A gated matrix has two halves, and column c of the output is the product of row c of each, with a chain on both
+// and on the result.
+#from "common.wgsl" import chain, constants
 #set aligned = stores == "quads" and target.columns % 4 == 0 and target.first_column % 4 == 0 and target.stride % 4 == 0
 
 const OUTPUTS = {{ target.columns }}u;
 var<storage, read_write> output: array<{{ "vec4f" if aligned else "u32" if stores == "bytes" else "f32" }}>;
-#if target.bias is not none or uses_constants
-var<storage, read> constants: array<vec4f>;
-#endif
+{{ constants() }}
+#for statements in target.gate or ()
+{{ chain("gate_chain" ~ loop.index0, statements) }}
+#endfor
 
-// The weight row behind a column. `half` is 0 for the gate or for a plain matrix, and 1 for what the gate multiplies.
-fn weight_row(column: u32, half: u32) -> u32 {
-  return min(column, OUTPUTS - 1u) + (half ^ {{ target.gate_half }}u) * OUTPUTS;
-}
+// The weight row behind a column. `half` is 0 for a plain matrix.
+fn weight_row(column: u32, half: u32) -> u32 { return min(column, OUTPUTS - 1u) + half * OUTPUTS; }
 
 fn biased(sum: f32, column: u32, half: u32) -> f32 {
   #if target.bias is not none
-  let at = {{ target.bias + target.first_column }}u + weight_row(column, half);
-  return sum + constants[at / 4u][at % 4u];
+  return sum + constant({{ target.bias + target.first_column }}u + weight_row(column, half));
   #else
   return sum;
   #endif
@@ -25,7 +25,7 @@ fn biased(sum: f32, column: u32, half: u32) -> f32 {
 
 fn finish(column: u32, sum: f32{{ ", gated: f32" if target.gate }}) -> f32 {
   #if target.gate
-  return apply_{{ target.gate }}(biased(sum, column, 0u)) * biased(gated, column, 1u);
+  return gate_chain2(gate_chain0(biased(sum, column, 0u)) * gate_chain1(biased(gated, column, 1u)));
   #else
   return biased(sum, column, 0u);
   #endif

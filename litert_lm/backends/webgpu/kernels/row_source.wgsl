@@ -1,9 +1,10 @@
 // The work between two matrix products, for one row and by one workgroup:
 //
-//   x, or the merge of attention's splits -> branch norm -> add the residual (and store the sum) -> norm
+//   x, or the merge of attention's splits -> chain -> branch norm -> add the residual -> chain (and store that sum)
+//   -> norm -> chain
 //
 // Every stage is optional. `compute_row` leaves quad `thread + J * threads` in `rowJ`, with zeros past the row's end.
-#from "common.wgsl" import reader, writer, reduction
+#from "common.wgsl" import chain, reader, writer, reduction
 
 #macro declarations(source, threads)
 #set guard = source.width % (4 * threads) != 0
@@ -49,6 +50,9 @@ fn x_quad(row: u32, quad: u32) -> vec4f {
 {{ reader("residual", source.width, guard) }}
 {{ writer("sum", source.width) }}
 #endif
+#for name in ["x_chain", "sum_chain", "last_chain"] if source[name]
+{{ chain(name, source[name]) }}
+#endfor
 #if source.norm or source.branch_norm
 {{ reduction("row_sum", "sum", threads, threads) }}
 #endif
@@ -70,6 +74,10 @@ fn x_quad(row: u32, quad: u32) -> vec4f {
   #endfor
 #endmacro
 
+#macro apply(name, source, j)
+  {{ "row%d = select(vec4f(), %s_quad(row%d), inside%d > vec4f());" % (j, name, j, j) if source[name] }}
+#endmacro
+
 #macro compute_row(source, threads, row, stores_sum)
 #set count = ceil_div(source.width, 4 * threads)
   // Every load comes before the first barrier, so that their latencies overlap.
@@ -85,10 +93,17 @@ fn x_quad(row: u32, quad: u32) -> vec4f {
   #endfor
   #endfor
   #endfor
+  #for j in range(count)
+{{ apply("x_chain", source, j) }}
+  #endfor
 {{ normalise("branch", source.branch_norm, source, count) if source.branch_norm }}
   #for j in range(count) if source.adds_residual
   row{{ j }} += residual{{ j }};
+{{ apply("sum_chain", source, j) }}
   if {{ stores_sum }} { store_sum({{ row }}, thread + {{ j * threads }}u, row{{ j }}); }
   #endfor
 {{ normalise("final", source.norm, source, count) if source.norm }}
+  #for j in range(count)
+{{ apply("last_chain", source, j) }}
+  #endfor
 #endmacro

@@ -3,7 +3,7 @@
 //   f32   a dense tensor
 //   i8    bytes and `factors`, as int8.wgsl describes, for weights of so many `bits`
 //   f16   halves, padded to whole blocks; `factors` has the row's scale, which keeps any row within their range
-#from "common.wgsl" import writer, reduction, folded
+#from "common.wgsl" import constants, writer, reduction, folded
 #import "row_source.wgsl" as row_source
 #import "int8.wgsl" as int8
 #include "math.wgsl"
@@ -11,9 +11,7 @@
 #set padded_quads = ceil_div(source.width, 32) * 8
 
 {{ row_source.declarations(source, threads) }}
-#if source.norm or source.branch_norm
-var<storage, read> constants: array<vec4f>;
-#endif
+{{ constants() }}
 #if operand == "f32"
 {{ writer("output", source.width) }}
 #elif operand == "i8"

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
-
 from litert_lm.backends.webgpu.dispatch import Constants, Dispatch, Memory, Scratch
 from litert_lm.backends.webgpu.lower.generic import phases
 from litert_lm.backends.webgpu.lower.rows import Norm
@@ -33,6 +31,8 @@ class Part(NamedTuple):
     offset: int
     norm: Norm | None
     rope: Rope | None
+    before: str  # chains
+    after: str
 
 
 def _parts(lowering: Lowering, cache: KvCache, heads: dict[str, Value]) -> tuple[tuple[Part, ...], dict[str, Memory]]:
@@ -44,7 +44,8 @@ def _parts(lowering: Lowering, cache: KvCache, heads: dict[str, Value]) -> tuple
     memory: dict[str, Memory] = {"constants": constants}
     parts = []
     for name, value in heads.items():
-        value, norm, rope = unreshaped(value), None, None
+        norm = rope = None
+        value, after = lowering.absorb_chain(unreshaped(value), constants)
         if (
             isinstance(op := value.op, ops.Rope)
             and lowering.can_absorb(value, ops.Rope)
@@ -55,9 +56,9 @@ def _parts(lowering: Lowering, cache: KvCache, heads: dict[str, Value]) -> tuple
         if lowering.can_absorb(value, ops.RmsNorm) and value.shape[-1] == cache.head_size:
             norm = Norm.of(value, constants)
             (value,) = operands(value)
+        value, before = lowering.absorb_chain(value, constants)
         memory[name], stride, offset = lowering.view(value)
-        parts.append(Part(name, stride, offset, norm, rope))
-    constants.add(np.zeros(1, np.uint32))  # a buffer cannot be empty
+        parts.append(Part(name, stride, offset, norm, rope, before, after))
     return tuple(parts), memory
 
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from litert_lm.backends.webgpu.dispatch import Constants, Dispatch, Memory, Scratch, Storage, View
+from litert_lm.backends.webgpu.lower import pointwise
 from litert_lm.backends.webgpu.patterns import operands, unreshaped
 from litert_lm.backends.webgpu.shaders import ceil_div, fold
 from litert_lm.backends.webgpu.tiling import THREADS
@@ -24,10 +25,6 @@ if TYPE_CHECKING:
 _MAX_INPUTS = 6
 _MAX_DEPTH = 24
 
-_UNARY = {"neg": "-({})", "rsqrt": "inverseSqrt({})", "not": "1 - {}", "relu": "max({}, 0)"}
-_UNARY |= {name: name + "({})" for name in ("abs", "sign", "floor", "round", "exp", "log", "sqrt")}
-_OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|"}
-_COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 # These cost nothing, so they are fused into every user. The others are fused only where each element is used once.
 _FREE = ops.Constant | ops.Token | ops.Position | ops.StateRead | ops.Broadcast | ops.Transpose | ops.Slice
 _COMPUTED = ops.Unary | ops.Binary | ops.Select | ops.Cast | ops.Concat | ops.DynamicSlice | ops.UpdateSlice
@@ -88,7 +85,6 @@ class _Map:
     def emit(self, value: Value, output: Storage | Scratch) -> None:
         label = "copy" if value in self._lowering.views else type(value.op).__name__.lower()
         self._define(value, self._load(value) if value in self._lowering.views else self._body(value, 0, False))
-        self._constants.add(np.zeros(1, np.uint32))  # a buffer cannot be empty
         threads = min(THREADS, ceil_div(value.size, 32) * 32)
         program = self._lowering.resources.kernel(
             "map",
@@ -152,9 +148,9 @@ class _Map:
                 stored = f"{self._bind(slots.states[state], type)}[step_rows[row].slot * {value.size}u + i]"
                 return f"return select({stored}, 0.0, step_rows[row].position == 0u);"
             case ops.Unary(function):
-                return f"return {_UNARY.get(function, f'apply_{function}({{}})').format(a)};"
+                return f"return {pointwise.unary(function, a)};"
             case ops.Binary(function):
-                return f"let a = {a}; let b = {b}; return {_binary(function, type)};"
+                return f"let a = {a}; let b = {b}; return {pointwise.binary(function, 'a', 'b', type)};"
             case ops.Select():
                 return f"return select({c}, {b}, {a} != 0);"
             case ops.Cast():
@@ -184,16 +180,6 @@ class _Map:
                     f"return {a} * turn.x + {calls[0]}(row, i - {pairs}u) * turn.y;"
                 )
         raise AssertionError(f"{value} was not given, and has no generic form")
-
-
-def _binary(function: str, type: str) -> str:
-    if function in _COMPARISONS:
-        return f"i32(a {_COMPARISONS[function]} b)"
-    if function in _OPERATORS:
-        return f"a {_OPERATORS[function]} b"
-    quotient = f"floor_div_{type}(a, b)"
-    named = {"floor_div": quotient, "floor_mod": f"a - b * {quotient}", "pow": f"{type}(power(f32(a), f32(b)))"}
-    return named.get(function, f"{function}(a, b)")
 
 
 def _along_axis(value: Value, axis: int, calls: list[str]) -> str:

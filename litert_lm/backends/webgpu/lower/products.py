@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from litert_lm.backends.webgpu.dispatch import Constants, Dispatch, Memory, Scratch, View
-from litert_lm.backends.webgpu.lower import generic, rows
-from litert_lm.backends.webgpu.patterns import Product, operands, weight_of
+from litert_lm.backends.webgpu.lower import generic, pointwise, rows
+from litert_lm.backends.webgpu.patterns import Product, as_number, operands, weight_of
 from litert_lm.backends.webgpu.shaders import ceil_div, fold
 from litert_lm.backends.webgpu.tiling import GATED_BLOCK_ROWS, MatmulTile, MatvecTile, ProductShape, ProductTile
 from litert_lm.backends.webgpu.weights import Shard
@@ -28,8 +28,7 @@ class Target(NamedTuple):
     first_column: int
     stride: int
     bias: int | None
-    gate: str | None
-    gate_half: int
+    gate: tuple[str, ...] | None  # the chains of the two halves, and of their product
     packs_for: int = 0  # the bits of the weights that the output is packed for
 
 
@@ -42,7 +41,8 @@ def lower(lowering: Lowering, product: Product) -> ProductShape:
     splits = tile.splits if isinstance(tile, MatmulTile) else 1
     memory, source, constants = _input(lowering, product, shape, tile, whole=len(shards) == 1)
 
-    target = Target(0, 0, width, None, *((gate.activation, gate.half) if gate else (None, 0)))
+    chains = gate and tuple(pointwise.statements(chain, constants) for chain in (*gate.halves, gate.after))
+    target = Target(0, 0, width, None, chains)
     if (bias := _stacked_bias(product)) is not None:
         target = target._replace(bias=constants.add(bias / np.float32(splits)))
     makes_blocks = (
@@ -97,7 +97,7 @@ def _input(
     format, (x,) = shape.format, operands(product.linears[0])
     if x in lowering.packed:
         return lowering.packed[x], None, Constants()
-    inputs = (rows.absorb if _is_only_reader(lowering, product, x) else rows.plain)(lowering, x, format.columns)
+    inputs = rows.absorb(lowering, x, format.columns, owned=_is_only_reader(lowering, product, x))
     if inputs.source.is_plain and tile.operand == "f32":
         return inputs.memory, None, Constants()
     fusable = lowering.patterns.fuse and whole
@@ -143,7 +143,11 @@ def lower_embedding(lowering: Lowering, value: Value) -> bool:
     lookup, scale = value, 1.0
     if isinstance(value.op, ops.Binary) and value.op.function == "mul":
         for candidate, other in (operands(value), operands(value)[::-1]):
-            if lowering.can_absorb(candidate, ops.Embed) and (number := _as_number(other)) is not None:
+            if (
+                lowering.can_absorb(candidate, ops.Embed)
+                and (number := as_number(other)) is not None
+                and np.isfinite(number)
+            ):
                 lookup, scale = candidate, number
     if not isinstance(lookup.op, ops.Embed) or lookup.op.table in host_tables:
         return False
@@ -169,10 +173,3 @@ def lower_embedding(lowering: Lowering, value: Value) -> bool:
         grid = fold(ceil_div(ids.size * shard.format.blocks, _EMBED_THREADS))
         lowering.emit(Dispatch(f"embed {table.columns}", program, memory | shard.planes, grid))
     return True
-
-
-def _as_number(value: Value) -> float | None:
-    while isinstance(value.op, ops.Broadcast):
-        (value,) = operands(value)
-    is_number = isinstance(value.op, ops.Constant) and value.size == 1 and np.isfinite(value.op.array).all()
-    return value.op.array.item() if is_number and isinstance(value.op, ops.Constant) else None

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, NamedTuple
 
 from litert_lm.backends.webgpu.dispatch import Constants, Dispatch, Memory, Scratch, View
-from litert_lm.backends.webgpu.patterns import operands
+from litert_lm.backends.webgpu.lower import pointwise
+from litert_lm.backends.webgpu.patterns import Chain, operands
 from litert_lm.backends.webgpu.shaders import ceil_div, fold
 from litert_lm.graph import Value, ops
 
@@ -31,13 +32,16 @@ class Source(NamedTuple):
     width: int
     splits: int = 0
     head_size: int = 0
+    x_chain: str = ""
     branch_norm: Norm | None = None
     adds_residual: bool = False
+    sum_chain: str = ""
     norm: Norm | None = None
+    last_chain: str = ""
 
     @property
     def is_plain(self) -> bool:
-        return not self.splits and not self.norm
+        return self == Source(self.width)
 
     @property
     def words_read(self) -> int:
@@ -53,33 +57,46 @@ class Rows(NamedTuple):
     constants: Constants
 
 
-def plain(lowering: Lowering, value: Value, width: int) -> Rows:
-    return Rows(Source(width), value.size // width, {"x": lowering.dense(value)}, Constants())
+def absorb(lowering: Lowering, value: Value, width: int, *, owned: bool) -> Rows:
+    """Takes in as much as it can of what leads to `value`. If that is `owned`, nothing else needs it in memory."""
+    source, vectors, constants = Source(width), value.size // width, Constants()
+    if owned:
+        inner, chain = lowering.absorb_chain(value, constants, owned=True)
+        source, owned, value = source._replace(last_chain=chain), not chain or lowering.patterns.only_user(inner), inner
+    if owned and value not in lowering.views:
+        if isinstance(value.op, ops.Attention) and width == value.size:
+            partials, splits = lowering.unmerged[value]
+            return Rows(source._replace(splits=splits, head_size=value.shape[1]), 1, {"x": partials}, constants)
+        if isinstance(value.op, ops.RmsNorm | ops.LayerNorm) and width == value.shape[-1]:
+            source, (value,) = source._replace(norm=Norm.of(value, constants)), operands(value)
+
+    total, residual = value, None
+    if found := _residual_sum(lowering, total, width, needs_norm=not source.norm):
+        residual, value, sum_chain = found
+        source = source._replace(adds_residual=True, sum_chain=pointwise.statements(sum_chain, constants))
+        if _is_branch_norm(lowering, value, width):
+            source, (value,) = source._replace(branch_norm=Norm.of(value, constants)), operands(value)
+    value, x_chain = lowering.absorb_chain(value, constants)
+    memory: dict[str, Memory] = {"x": lowering.dense(value)}
+    if residual:
+        memory |= {"residual": lowering.dense(residual), "sum": lowering.allocate(total)}
+    return Rows(source._replace(x_chain=x_chain), vectors, memory, constants)
 
 
-def absorb(lowering: Lowering, value: Value, width: int) -> Rows:
-    """Takes in as much as it can of what leads to `value`, which itself gets no memory."""
-    constants = Constants()
-    if value in lowering.views:
-        return plain(lowering, value, width)
-    if isinstance(value.op, ops.Attention) and width == value.size:
-        partials, splits = lowering.unmerged[value]
-        return Rows(Source(width, splits, value.shape[1]), 1, {"x": partials}, constants)
-    if not (isinstance(value.op, ops.RmsNorm | ops.LayerNorm) and width == value.shape[-1]):
-        return plain(lowering, value, width)
+def _residual_sum(
+    lowering: Lowering, total: Value, width: int, *, needs_norm: bool
+) -> tuple[Value, Value, Chain] | None:
+    """(residual, branch, the chain after their sum). With no norm on either side, a map kernel does as well."""
+    added, chain = lowering.patterns.chain_to(total, lowering.views)
+    is_sum = isinstance(added.op, ops.Binary) and added.op.function == "add" and added not in lowering.views
+    if not (is_sum and lowering.patterns.fuse and (not chain or lowering.patterns.only_user(added))):
+        return None
+    residual, branch = sorted(operands(added), key=lambda operand: operand.serial)
+    return None if needs_norm and not _is_branch_norm(lowering, branch, width) else (residual, branch, chain)
 
-    source = Source(width, norm=Norm.of(value, constants))
-    (x,) = operands(value)
-    is_sum = isinstance(x.op, ops.Binary) and x.op.function == "add"
-    if not (is_sum and lowering.patterns.fuse and x not in lowering.views):
-        return Rows(source, value.size // width, {"x": lowering.dense(x)}, constants)
-    residual, branch = sorted(operands(x), key=lambda operand: operand.serial)
-    if lowering.can_absorb(branch, ops.RmsNorm) and branch.shape[-1] == width:
-        source = source._replace(branch_norm=Norm.of(branch, constants))
-        (branch,) = operands(branch)
-    memory: dict[str, Memory] = {"x": lowering.dense(branch), "residual": lowering.dense(residual)}
-    memory["sum"] = lowering.allocate(x)
-    return Rows(source._replace(adds_residual=True), value.size // width, memory, constants)
+
+def _is_branch_norm(lowering: Lowering, branch: Value, width: int) -> bool:
+    return lowering.can_absorb(branch, ops.RmsNorm) and branch.shape[-1] == width
 
 
 def store(lowering: Lowering, rows: Rows, operand: str, bits: int = 0) -> dict[str, Scratch]:
@@ -105,4 +122,4 @@ def store(lowering: Lowering, rows: Rows, operand: str, bits: int = 0) -> dict[s
 def lower(lowering: Lowering, value: Value) -> None:
     """A norm or an attention result that is needed in memory."""
     width = value.size if isinstance(value.op, ops.Attention) else value.shape[-1]
-    lowering.views[value] = View(store(lowering, absorb(lowering, value, width), "f32")["x"], value.size)
+    lowering.views[value] = View(store(lowering, absorb(lowering, value, width, owned=True), "f32")["x"], value.size)
