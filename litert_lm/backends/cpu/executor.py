@@ -1,6 +1,8 @@
 """Runs a graph one value at a time."""
 
+import ctypes
 import platform
+import sys
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,7 +14,7 @@ from litert_lm.backends.executor import DeviceInfo, Executor, ExecutorOptions, P
 from litert_lm.backends.sampling import pick_token
 from litert_lm.graph import Graph
 
-_DEFAULT_ROWS = 256
+_DEFAULT_ROWS = 128
 _MAX_LOGITS = 2**25
 
 
@@ -32,10 +34,18 @@ class CpuExecutor(Executor):
         self._plan(graph, True, False)
 
     def _plan(self, graph: Graph, logits: bool, embeddings_given: bool) -> Plan:
+        embeddings_given |= graph.needs_input
+        embeddings_given = embeddings_given or (graph.embeddings is not None and not graph.embeddings.inputs)
         key = graph, logits, embeddings_given
         if key not in self._plans:
             self._plans[key] = Plan(graph, self._matrices, logits=logits, embeddings_given=embeddings_given)
         return self._plans[key]
+
+    def prepare(self, rows: int, *, logits: bool) -> None:
+        self._plan(self.graph, logits, False)
+        # Loading is over. glibc would keep what it freed for good, which is 80 MB after a large tokenizer.
+        if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+            trim(0)
 
     def forward(self, spans: Sequence[Span], *, logits: bool, variant: Graph | None = None) -> None:
         graph = variant or self.graph

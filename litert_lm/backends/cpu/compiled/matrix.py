@@ -21,6 +21,8 @@ _WORK_FOR_A_THREAD = 2**19  # products; less is done before a sleeping thread wa
 
 class CompiledMatrix(BlockMatrix):
     def __init__(self, weight: Weight, workers: Workers, target: Target, *, int8: bool) -> None:
+        if not self.supports(weight, target):
+            raise ValueError("The kernels would misread this weight.")
         super().__init__(weight, workers)
         self._target, self._format = target, Format.of(weight)
         self._int8 = int8 and integers.supports(self._format, target)
@@ -62,9 +64,10 @@ class CompiledMatrix(BlockMatrix):
     def expand(self, rows: slice) -> np.ndarray:
         if self._format.data == "float32":
             return super().expand(rows)
-        block = np.empty((rows.stop - rows.start, self.weight.columns), np.float32)
+        first, end, _ = rows.indices(self.weight.rows)
+        block = np.empty((end - first, self.weight.columns), np.float32)
         kernel = compile_kernel(floats.expand, self._target, self._format)
-        kernel(self._address, rows.start, rows.stop, block.ctypes.data)
+        kernel(self._address, first, end, block.ctypes.data)
         return block
 
     def _float_kernels(self, together: int) -> tuple[Callable[..., int], Callable[..., int]]:
@@ -80,9 +83,8 @@ class CompiledMatrix(BlockMatrix):
         token_bytes: int,
         scratch_bytes: int,
     ) -> np.ndarray:
-        x = np.ascontiguousarray(x, np.float32)
         tokens, columns = len(x), self.weight.columns
-        assert x.shape == (tokens, columns)
+        x = np.ascontiguousarray(x, np.float32).reshape(tokens, columns)  # raises unless it has just that many
         padded = tokens + -tokens % tile
         output = np.empty((padded, self.weight.rows), np.float32)
         arranged = np.empty(_LINE_BYTES + HEADER_BYTES + padded * token_bytes, np.uint8)
