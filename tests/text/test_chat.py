@@ -3,6 +3,7 @@ import pytest
 from litert_lm import Content, Contents, Message, ToolCall
 from litert_lm.conversation.history import History, as_message
 from litert_lm.loading import open_model
+from litert_lm.text.builtin_templates import builtin_template
 from litert_lm.text.chat import ChatFormat
 from litert_lm.text.metadata import TextMetadata
 from litert_lm.text.sandbox import Template
@@ -73,6 +74,12 @@ def test_gemma_3_gets_its_format_whatever_its_affixes_say_and_tools_as_python():
         'q<end_of_turn>\n<start_of_turn>model\n```tool_code\nadd(a="1")\n```<end_of_turn>\n'
         '<start_of_turn>user\n```tool_outputs\n{"sum": "2"}\n```<end_of_turn>\n<start_of_turn>model\n'
     )
+
+
+def test_gemma_with_no_model_type_is_known_by_its_turn_token():
+    broken = TextMetadata(role_affixes={"user": ("broken", "")})
+    assert "broken" not in builtin_template(broken, {"<start_of_turn>": 105})
+    assert "broken" in builtin_template(broken, {"<start_of_turn>": 4})
 
 
 def test_function_gemma_without_a_template():

@@ -10,7 +10,7 @@ from litert_lm.loading import GraphOptions, open_model
 from litert_lm.loading.tflite import node
 from litert_lm.loading.tflite.lifting import unlifted_ops
 from tests.support import mobile_gemma
-from tests.support.scoring import TOLERANCES, open_engine
+from tests.support.scoring import open_engine
 from tests.support.tflite import log_probabilities
 
 # Google rounds the head's input to 8 bits, and any difference in arithmetic tips some activations to the next code.
@@ -34,7 +34,7 @@ def worst_error(engine):
 @pytest.mark.parametrize("precision", ["float32", "default"])
 def test_scores_are_those_of_googles_runtime(path, backend, precision):
     with open_engine(path, backend, precision) as engine:
-        assert worst_error(engine) < TOLERANCE + TOLERANCES[precision]
+        assert worst_error(engine) < TOLERANCE
 
 
 def test_the_reference_would_show_missing_saturation(path, monkeypatch):

@@ -4,7 +4,8 @@
 // are packed in that same order, which depends on the `bits` of the weights that they will meet.
 
 // Declares `NAME(word)`, which packs one word from f32 blocks in shared memory. `quad` reads those by (block, quad).
-#macro packer(name, bits, quad)
+// Values that are int8 codes already, times the constant at `step`, keep those codes.
+#macro packer(name, bits, quad, step)
 #set spread = 8 // bits
 struct {{ name }}_result { bytes: u32, factors: vec2f }
 fn {{ name }}(word: u32) -> {{ name }}_result {
@@ -15,7 +16,7 @@ fn {{ name }}(word: u32) -> {{ name }}_result {
   peaks = max(peaks, abs(quad{{ q }}));
   sums += quad{{ q }};
   #endfor
-  let peak = max(max(peaks.x, peaks.y), max(peaks.z, peaks.w));
+  let scale = {{ "max(max(peaks.x, peaks.y), max(peaks.z, peaks.w)) / 127.0" if step is none else "constant(%du)" % step }};
   #for q in range(spread)
   let near{{ q }} = {{ quad }}(word / 8u, word % 8u / {{ spread }}u * {{ spread }}u + {{ q }}u);
   #endfor
@@ -26,11 +27,11 @@ fn {{ name }}(word: u32) -> {{ name }}_result {
   #else
   let own = vec4f(near0[word % 4u], near1[word % 4u], near2[word % 4u], near3[word % 4u]);
   #endif
-  let bytes = (bitcast<vec4u>(vec4i(round(own * (127.0 / peak)))) & vec4u(255u)) << vec4u(0u, 8u, 16u, 24u);
+  let bytes = (bitcast<vec4u>(vec4i(round(own * (1.0 / scale)))) & vec4u(255u)) << vec4u(0u, 8u, 16u, 24u);
   // max and the conversion both drop a NaN, so the scale must carry it on.
   let sum = dot(sums, vec4f(1.0));
   let poison = select(0u, 0x7fc00000u, (bitcast<u32>(sum) & 0x7f800000u) == 0x7f800000u);
-  return {{ name }}_result(bytes.x | bytes.y | bytes.z | bytes.w, vec2f(bitcast<f32>(bitcast<u32>(peak / 127.0) | poison), sum));
+  return {{ name }}_result(bytes.x | bytes.y | bytes.z | bytes.w, vec2f(bitcast<f32>(bitcast<u32>(scale) | poison), sum));
 }
 #endmacro
 

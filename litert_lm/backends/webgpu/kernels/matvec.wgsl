@@ -24,7 +24,7 @@
 var<workgroup> staged: array<vec4f, {{ format.blocks * 9 }}>;
 #if bytes
 fn staged_quad(block: u32, quad: u32) -> vec4f { return staged[block * 9u + quad]; }
-{{ int8.packer("pack_input", format.bits, "staged_quad") }}
+{{ int8.packer("pack_input", format.bits, "staged_quad", source.step) }}
 var<workgroup> staged_bytes: array<u32, {{ format.blocks * 8 }}>;
 var<workgroup> staged_factors: array<InputFactors, BLOCKS>;
 #endif
@@ -51,7 +51,7 @@ var<workgroup> results: array<f32, {{ tile.tokens * columns }}>;
 fn result_quad(block: u32, quad: u32) -> vec4f {
   return vec4f({% for i in range(4) %}results[block * 32u + quad * 4u + {{ i }}u], {% endfor %});
 }
-{{ int8.packer("pack_output", target.packs_for, "result_quad") }}
+{{ int8.packer("pack_output", target.packs_for, "result_quad", target.step) }}
 #endif
 
 @compute @workgroup_size({{ threads }})

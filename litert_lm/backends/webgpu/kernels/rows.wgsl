@@ -19,7 +19,7 @@ var<storage, read_write> output: array<u32>;
 var<storage, read_write> factors: array<vec2f>;
 var<workgroup> staged: array<vec4f, {{ threads // 8 * 9 }}>;
 fn staged_quad(block: u32, quad: u32) -> vec4f { return staged[block * 9u + quad]; }
-{{ int8.packer("pack_word", bits, "staged_quad") }}
+{{ int8.packer("pack_word", bits, "staged_quad", source.step) }}
 
 fn store_bytes(row: u32, quad: u32, value: vec4f, thread: u32) {
   staged[thread + thread / 8u] = value;

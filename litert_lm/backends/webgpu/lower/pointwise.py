@@ -3,8 +3,8 @@
 import numpy as np
 
 from litert_lm.backends.webgpu.dispatch import Constants
-from litert_lm.backends.webgpu.patterns import Chain, as_number
-from litert_lm.graph import ops
+from litert_lm.backends.webgpu.patterns import Chain, as_number, operands
+from litert_lm.graph import Value, ops
 
 _UNARY = {"neg": "-({})", "rsqrt": "inverseSqrt({})", "not": "1 - {}", "relu": "max({}, 0)"}
 _UNARY |= {name: name + "({})" for name in ("abs", "sign", "floor", "round", "exp", "log", "sqrt")}
@@ -24,6 +24,23 @@ def binary(function: str, a: str, b: str, type: str) -> str:
     quotient = f"floor_div_{type}({a}, {b})"
     named = {"floor_div": quotient, "floor_mod": f"{a} - {b} * {quotient}", "pow": f"{type}(power(f32({a}), f32({b})))"}
     return named.get(function, f"{function}({a}, {b})")
+
+
+def int8_step(value: Value, constants: Constants) -> int | None:
+    """If the value is int8 codes times a number, as a static quantisation makes it, that number's index."""
+    numbers = []
+    for function in ("mul", "min", "max"):
+        number = (
+            as_number(value.inputs[1]) if isinstance(value.op, ops.Binary) and value.op.function == function else None
+        )
+        if number is None:
+            return None
+        numbers.append(number)
+        value = operands(value)[0]
+    step, highest, lowest = numbers
+    is_rounded = isinstance(value.op, ops.Unary) and value.op.function == "round"
+    fits = step > 0 and {lowest, highest} <= set(range(-128, 128))
+    return constants.add(np.array([step], np.float32)) if is_rounded and fits else None
 
 
 def statements(chain: Chain, constants: Constants) -> str:

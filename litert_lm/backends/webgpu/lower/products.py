@@ -30,6 +30,7 @@ class Target(NamedTuple):
     bias: int | None
     gate: tuple[str, ...] | None  # the chains of the two halves, and of their product
     packs_for: int = 0  # the bits of the weights that the output is packed for
+    step: int | None = None  # see `packer` in int8.wgsl
 
 
 def lower(lowering: Lowering, product: Product) -> ProductShape:
@@ -49,7 +50,9 @@ def lower(lowering: Lowering, product: Product) -> ProductShape:
         isinstance(tile, MatvecTile) and tile.column_lanes * tile.depth == GATED_BLOCK_ROWS and width % 32 == 0
     )
     if gate and makes_blocks and len(memory) + len(shards[0].planes) + 3 <= lowering.resources.tiler.device.max_buffers:
-        target = target._replace(packs_for=_packed_for(lowering, gate.result))
+        target = target._replace(
+            packs_for=_packed_for(lowering, gate.result), step=pointwise.int8_step(gate.result, constants)
+        )
     output, factors = Scratch(width // 4 if target.packs_for else count * splits * width), Scratch(width // 16)
     for shard in shards:
         target = target._replace(columns=shard.rows // halves, first_column=shard.first_row)

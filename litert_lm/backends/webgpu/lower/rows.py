@@ -38,10 +38,11 @@ class Source(NamedTuple):
     sum_chain: str = ""
     norm: Norm | None = None
     last_chain: str = ""
+    step: int | None = None  # see `packer` in int8.wgsl
 
     @property
     def is_plain(self) -> bool:
-        return self == Source(self.width)
+        return self == Source(self.width, step=self.step)
 
     @property
     def words_read(self) -> int:
@@ -60,6 +61,7 @@ class Rows(NamedTuple):
 def absorb(lowering: Lowering, value: Value, width: int, *, owned: bool) -> Rows:
     """Takes in as much as it can of what leads to `value`. If that is `owned`, nothing else needs it in memory."""
     source, vectors, constants = Source(width), value.size // width, Constants()
+    source = source._replace(step=pointwise.int8_step(value, constants))
     if owned:
         inner, chain = lowering.absorb_chain(value, constants, owned=True)
         source, owned, value = source._replace(last_chain=chain), not chain or lowering.patterns.only_user(inner), inner
