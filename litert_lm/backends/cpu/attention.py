@@ -10,6 +10,7 @@ from litert_lm.graph import KvCache, ops
 
 # Queries go in blocks, which bounds the scores' memory and skips most of what the causal mask hides.
 _QUERY_BLOCK = 32
+_CACHED_BYTES = 2**20
 _WORK_FOR_A_THREAD = 2**20  # products
 
 
@@ -76,8 +77,9 @@ def _attend(
     rows, _, size = queries.shape
     keys, values = entries[:, :, oldest[0] : newest[-1] + 1]
     grouped = (queries * np.float32(op.scale)).swapaxes(0, 1).reshape(len(keys), -1, size)
-    # For one row, BLAS is quicker with the long operand first.
-    scores = grouped @ keys.swapaxes(1, 2) if rows > 1 else (keys @ grouped.swapaxes(1, 2)).swapaxes(1, 2).copy()
+    if rows == 1 and keys[0].nbytes <= _CACHED_BYTES:  # a product for each head spares BLAS packing the keys
+        grouped, keys, values = grouped[:, :, None], keys[:, None], values[:, None]
+    scores = grouped @ keys.mT
     if op.soft_cap:
         scores = op.soft_cap * np.tanh(scores / op.soft_cap)
     if rows > 1:

@@ -13,7 +13,7 @@ from litert_lm.backends.executor import PICKED, Span
 from litert_lm.graph import Graph, KvCache, State, Value, ops
 
 _NOTHING = np.empty(0, np.float32)
-_BLOCK_ELEMENTS = 2**16  # so that an op of several passes makes them in a core's cache
+_BLOCK_ELEMENTS = 2**18  # with fewer, threads spend more time waiting for the interpreter's lock than in numpy
 
 
 @dataclass

@@ -8,8 +8,8 @@ what each code's place in its word multiplies it by.
 from litert_lm.backends.cpu.compiled.jit import F32, I32, Code, Expr, Target, Variable
 from litert_lm.backends.cpu.compiled.stored import HEADER_BYTES, Format, Progress, Stored, load_floats
 
-CLAIMED_ROWS = 64
-_PREFETCH_BYTES = 4096
+CLAIMED_ROWS = 128
+_PREFETCH_BYTES = 8192
 
 
 def _fields(format: Format) -> int:
