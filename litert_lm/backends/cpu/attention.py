@@ -1,13 +1,15 @@
 """RoPE, the KV cache and attention."""
 
+import copy
 import itertools
 
 import numpy as np
 
 from litert_lm.backends.cpu.workers import Workers, slices
-from litert_lm.backends.executor import Span
+from litert_lm.backends.executor import ExecutorOptions, Span
 from litert_lm.graph import KvCache, ops
 
+REWIND_POSITIONS = 256  # how far back a cache that drops entries can still resume
 # Queries go in blocks, which bounds the scores' memory and skips most of what the causal mask hides.
 _QUERY_BLOCK = 32
 _CACHED_BYTES = 2**20
@@ -31,21 +33,32 @@ def rope(x: np.ndarray, cos: np.ndarray, sin: np.ndarray) -> np.ndarray:
 
 
 class LayerCache:
-    """One slot's keys and values in one layer, as [2, heads, positions, size]. It grows as it is written."""
+    """One slot's keys and values in one layer. It grows as it is written, and may drop what its window has passed."""
 
-    def __init__(self, cache: KvCache, increment: int) -> None:
+    def __init__(self, cache: KvCache, options: ExecutorOptions) -> None:
         self._window = cache.window
-        self._increment = increment
-        self.entries = np.empty((2, cache.heads, 0, cache.head_size), np.float32)
+        self._kept = cache.window + REWIND_POSITIONS if cache.window and options.ring_caches else options.capacity
+        self._increment = options.cache_increment
+        self._first = 0  # the position of the first entry
+        self._entries = np.empty((2, cache.heads, 0, cache.head_size), np.float32)
+
+    def copy(self, length: int) -> "LayerCache":
+        """Of the positions below `length`."""
+        other = copy.copy(self)
+        other._entries = self._entries[:, :, : max(0, length - self._first)].copy()
+        return other
 
     def write(self, start: int, keys: np.ndarray, values: np.ndarray) -> None:
-        end, (_, heads, length, size) = start + len(keys), self.entries.shape
-        if end > length:
-            grown = np.zeros((2, heads, end + (length - end) % self._increment, size), np.float32)
-            grown[:, :, :length] = self.entries
-            self.entries = grown
-        self.entries[0, :, start:end] = keys.swapaxes(0, 1)
-        self.entries[1, :, start:end] = values.swapaxes(0, 1)
+        if start == 0:
+            self._first = 0
+        end, (_, heads, length, size) = start + len(keys), self._entries.shape
+        if (missing := end - self._first - length) > 0:
+            first = max(self._first, start - self._kept)
+            grown = np.zeros((2, heads, end - first + -missing % self._increment, size), np.float32)
+            grown[:, :, : start - first] = self._entries[:, :, first - self._first : start - self._first]
+            self._first, self._entries = first, grown
+        written = self._entries[:, :, start - self._first : end - self._first]
+        written[0], written[1] = keys.swapaxes(0, 1), values.swapaxes(0, 1)
 
     def attend(self, op: ops.Attention, span: Span, queries: np.ndarray, output: np.ndarray, workers: Workers) -> None:
         oldest, newest = self._visible(span)
@@ -54,7 +67,7 @@ class LayerCache:
         def attend_part(part: tuple[slice, slice]) -> None:
             rows, own = part
             served = rows, slice(own.start * group, own.stop * group)
-            output[served] = _attend(op, queries[served], self.entries[:, own], oldest[rows], newest[rows])
+            output[served] = _attend(op, queries[served], self._entries[:, own], oldest[rows], newest[rows])
 
         blocks = slices(len(queries), _QUERY_BLOCK * max(1, 4 // group))
         threads = min(workers.count, queries.size * (newest[-1] - oldest[0]) // _WORK_FOR_A_THREAD)
@@ -62,12 +75,12 @@ class LayerCache:
         workers.each(attend_part, list(itertools.product(blocks, shares)))
 
     def _visible(self, span: Span) -> tuple[list[int], list[int]]:
-        """The first and the last position that each row attends to."""
+        """The first and the last entry that each row attends to."""
         positions = range(span.start, span.start + len(span.tokens))
         oldest, newest = ([0] * len(positions), list(positions)) if span.visible is None else span.visible.T.tolist()
         if window := self._window:
-            oldest = [max(first, own - window + 1) for first, own in zip(oldest, positions, strict=True)]
-            newest = [min(last, own + window - 1) for last, own in zip(newest, positions, strict=True)]
+            oldest = [max(first, own - window + 1) - self._first for first, own in zip(oldest, positions, strict=True)]
+            newest = [min(last, own + window - 1) - self._first for last, own in zip(newest, positions, strict=True)]
         return oldest, newest
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from litert_lm.backends.cpu.attention import LayerCache
+from litert_lm.backends.cpu.attention import REWIND_POSITIONS, LayerCache
 from litert_lm.backends.cpu.matrices import Matrices
 from litert_lm.backends.cpu.plan import Plan, Slot, Step
 from litert_lm.backends.executor import DeviceInfo, Executor, ExecutorOptions, PendingPicks, Pick, Span
@@ -24,6 +24,7 @@ class CpuExecutor(Executor):
         self.max_rows = max(options.prefill_rows, default=_DEFAULT_ROWS)
         self.max_logit_rows = min(self.max_rows, max(1, _MAX_LOGITS // graph.output.size))
         self.max_pending = 1
+        self._window = options.ring_caches and min((cache.window for cache in graph.caches if cache.window), default=0)
         self._matrices = Matrices(graph, options)
         self.device_info = DeviceInfo(platform.machine(), "cpu", self._matrices.api)
         self._plans: dict[tuple[Graph, bool, bool], Plan] = {}
@@ -71,18 +72,21 @@ class CpuExecutor(Executor):
         return self._logits.astype(np.float32)
 
     def _empty_slot(self) -> Slot:
-        return Slot({cache: LayerCache(cache, self.options.cache_increment) for cache in self.graph.caches})
+        return Slot({cache: LayerCache(cache, self.options) for cache in self.graph.caches})
 
     def resize_slots(self, count: int) -> None:
         self._slots = self._slots[:count] + [self._empty_slot() for _ in range(count - len(self._slots))]
         self.slot_count = count
 
     def copy_slot(self, source: int, target: int, length: int) -> None:
-        original, copy = self._slots[source], self._empty_slot()
-        for cache, layer in original.caches.items():
-            copy.caches[cache].entries = layer.entries[:, :, :length].copy()
-        copy.states, copy.tokens = dict(original.states), original.tokens[:length]
-        self._slots[target] = copy
+        original = self._slots[source]
+        caches = {cache: layer.copy(length) for cache, layer in original.caches.items()}
+        self._slots[target] = Slot(caches, dict(original.states), original.tokens[:length])
+
+    def can_resume(self, start: int, high_water: int) -> bool:
+        earliest = high_water - REWIND_POSITIONS
+        dropped = 0 < self._window < earliest and 0 < start < earliest
+        return super().can_resume(start, high_water) and not dropped
 
     def clear_slot(self, slot: int) -> None:
         self._slots[slot] = self._empty_slot()

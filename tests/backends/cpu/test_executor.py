@@ -12,7 +12,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 from litert_lm.backends.cpu import CpuExecutor, matrices
 from litert_lm.backends.cpu.workers import Workers
 from litert_lm.backends.executor import ExecutorOptions, Span
-from litert_lm.graph import Graph, Weight, build
+from litert_lm.graph import Graph, KvCache, Weight, build
 
 RNG = np.random.default_rng(0)
 LARGE = Weight(RNG.integers(0, 256, (8192, 512), np.uint8), 1024, 4, RNG.random((8192, 32), np.float32), None, 32)
@@ -29,7 +29,7 @@ def kernels(request, monkeypatch):
 
 def executor_of(compute, width, **options):
     x = build.given((width,))
-    return CpuExecutor(Graph(compute(x), x), ExecutorOptions(64, **options))
+    return CpuExecutor(Graph(compute(x), x), ExecutorOptions(2**15, **options))
 
 
 def large(**options):
@@ -103,3 +103,28 @@ def test_gelu_has_float32_accuracy():
     expected = [value * math.erfc(-value / math.sqrt(2)) / 2 for value in x.tolist()]
     actual = run(executor_of(lambda x: build.unary("gelu", x), len(x)), x[None])
     np.testing.assert_allclose(actual[0], expected, rtol=2e-7, atol=3e-7)
+
+
+def test_a_window_drops_old_entries_but_none_that_a_resume_needs():
+    def attention(x):
+        heads = build.reshape(x, (1, 8))
+        return build.attention(heads, build.cache_write(KvCache(1, 8, window=5), heads, heads), 1.0)
+
+    ring, whole = (executor_of(attention, 8, ring_caches=rings) for rings in (True, False))
+    rng, length, high_water, refusals = np.random.default_rng(0), 0, 0, 0
+    for executor in (ring, whole):
+        executor.resize_slots(2)
+    for step in range(400):
+        start = max(0, length - rng.choice([0, 3, 256, 257], p=[0.9, 0.05, 0.04, 0.01]))
+        assert whole.can_resume(start, high_water)
+        if not ring.can_resume(start, high_water):
+            start, refusals = 0, refusals + 1
+        x = rng.standard_normal((rng.integers(1, 60), 8))
+        for executor in (ring, whole):
+            executor.copy_slot(1 - step % 2, step % 2, start)
+            executor.forward([Span(step % 2, start, [0] * len(x), x)], logits=True)
+        np.testing.assert_allclose(ring.read_logits(), whole.read_logits(), atol=1e-6)
+        length = start + len(x)
+        high_water = max(length, high_water if start else 0)
+        assert all(layer._entries.shape[2] < 400 for layer in ring._slots[step % 2].caches.values())
+    assert refusals

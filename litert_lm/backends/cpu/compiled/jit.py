@@ -221,8 +221,10 @@ def compile_kernel(kernel: Callable[..., Expr | None], target: Target, *constant
         machine = binding.Target.from_triple(module.triple).create_target_machine(cpu, features, jit=True)
         parsed = binding.parse_assembly(str(module))
         parsed.verify()
-        passes = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(speed_level=1))
-        passes.getModulePassManager().run(parsed, passes)
+        # Kernels are unrolled and vectorised already, so they need only their variables put in registers.
+        passes = binding.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.run(parsed, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options()))
         engine = binding.create_mcjit_compiler(parsed, machine)
         engine.finalize_object()
         compiled = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * count)(engine.get_function_address("kernel"))
