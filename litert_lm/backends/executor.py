@@ -124,7 +124,7 @@ class Executor(abc.ABC):
 
     @abc.abstractmethod
     def forward(self, spans: Sequence[Span], *, logits: bool, variant: Graph | None = None) -> None:
-        """Runs one step. A slot has one span at most, and only one row if the graph has `states`.
+        """Runs one step. A slot has one span at most, and only one row if the graph `goes_row_by_row`.
 
         `variant` is a rewrite of the graph that shares its weights and caches, such as one with a LoRA adapter.
         """

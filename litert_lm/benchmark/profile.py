@@ -120,7 +120,7 @@ def profile_model(settings: EngineSettings, prompt_tokens: int = 1024, method: M
             raise UnsupportedError("A profile is of GPU kernels, so it needs Backend.GPU().")
         if prompt_tokens >= runtime.capacity:
             raise InvalidArgumentError(f"A prompt of {prompt_tokens} needs max_num_tokens above {runtime.capacity}.")
-        rows = 1 if executor.graph.states else min(prompt_tokens, executor.max_rows)
+        rows = 1 if executor.graph.goes_row_by_row else min(prompt_tokens, executor.max_rows)
         last = prompt_tokens - rows
         for start in range(0, last, rows):
             executor.forward([_span(executor, 0, start, min(rows, last - start))], logits=False)

@@ -84,6 +84,17 @@ def attention(queries: Value, written: Value, scale: float, soft_cap: float | No
     return Value(ops.Attention(cache, scale, soft_cap), (queries, written), queries.shape)
 
 
+def convolution(x: Value, taps: np.ndarray) -> Value:
+    _require(taps.shape[1:] == x.shape and 2 <= len(taps) <= 64, "convolution", x.shape, taps.shape)
+    return Value(ops.Convolution(State((len(taps) - 1, x.size)), _floats(taps)), (x,), x.shape)
+
+
+def delta_rule(q: Value, k: Value, v: Value, log_decay: Value, strength: Value) -> Value:
+    fits = len(k.shape) == len(v.shape) == 2 and q.shape == k.shape and k.shape[1] <= 1024
+    _require(fits and k.shape[:1] == v.shape[:1] == log_decay.shape == strength.shape, "delta_rule", k.shape, v.shape)
+    return Value(ops.DeltaRule(State((*k.shape, v.shape[1]))), (q, k, v, log_decay, strength), v.shape)
+
+
 def state_read(state: State) -> Value:
     return Value(ops.StateRead(state), (), state.shape)
 

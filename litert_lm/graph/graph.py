@@ -67,8 +67,13 @@ class Graph:
 
     @cached_property
     def states(self) -> list[State]:
-        touched = (value.op.state for value in self.values if isinstance(value.op, ops.StateRead | ops.StateWrite))
-        return list(dict.fromkeys(touched))
+        stateful = ops.Scan | ops.StateRead | ops.StateWrite
+        return list(dict.fromkeys(value.op.state for value in self.values if isinstance(value.op, stateful)))
+
+    @property
+    def goes_row_by_row(self) -> bool:
+        """Whether a step can have only one row of a slot, because generic ops carry a state."""
+        return bool(self.state_writes)
 
     @cached_property
     def weights(self) -> list[Weight]:
@@ -83,7 +88,7 @@ class Graph:
 
     def schedule(self, *, output: bool, embeddings_given: bool = False) -> list[Value]:
         """What one step computes. Without the output, it stops at the last write."""
-        writes = [value for value in self.values if isinstance(value.op, ops.CacheWrite | ops.StateWrite)]
+        writes = [value for value in self.values if isinstance(value.op, ops.CacheWrite | ops.Scan | ops.StateWrite)]
         return ancestors([*writes, self.output] if output else writes, self.embeddings if embeddings_given else None)
 
     def rewrite(self, rule: Callable[[Value], Value]) -> "Graph":

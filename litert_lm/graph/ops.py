@@ -142,6 +142,27 @@ class Attention(Op):
     soft_cap: float | None
 
 
+@dataclass(frozen=True, eq=False)
+class Scan(Op):
+    """An op that takes a state through a slot's rows in order."""
+
+    state: State
+
+
+@dataclass(frozen=True, eq=False)
+class Convolution(Scan):
+    """(x [channels]) -> the sum of taps [n, channels] times x of the last n rows. The state is the n - 1 before."""
+
+    taps: np.ndarray
+
+
+class DeltaRule(Scan):
+    """(q, k [heads, key size], v [heads, size], log decay, strength [heads]) -> q @ memory, after for each head:
+
+    memory *= exp(log decay);  memory += outer(k, strength * (v - k @ memory))
+    """
+
+
 # Generic ops, with numpy's meaning. Operands of Binary and Select are already broadcast to one shape.
 
 

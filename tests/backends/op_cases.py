@@ -222,6 +222,14 @@ def recurrence(rng, x):
     return build.add(mixed, build.state_read(second)), *writes
 
 
+def scans(rng, x):
+    mixed = build.convolution(build.narrow(x, 3, 37), floats(rng, 4, 37))
+    q, k = (build.rms_norm(build.reshape(product(F32, 21, rng, mixed), (3, 7)), np.full(7, 0.37), 1e-6) for _ in "qk")
+    v, fading, strength = (product(F32, rows, rng, mixed) for rows in (15, 3, 3))
+    fading = build.mul(build.unary("softplus", fading), -np.array([0.01, 1, 60]))
+    return build.delta_rule(q, k, build.reshape(v, (3, 5)), fading, build.unary("sigmoid", strength))
+
+
 def head_wise(rng, x):
     heads = build.rope(build.rms_norm(build.reshape(x, (3, 10)), gain(rng, 10), 1e-6), np.array([1.0, 0.1, 0.01]))
     return product(INT4, 7, rng, heads)
@@ -292,5 +300,6 @@ CASES = [
     Case("movement", 30, movement, (1, 6)),
     Case("reductions", 30, reductions),
     Case("many-inputs", 5, many_inputs),
+    Case("scans", 41, scans, (2, 1, 70, 11, 1)),
     Case("recurrence", 5, recurrence, (1, 1, 1, 1)),
 ]

@@ -50,7 +50,7 @@ class StrictExecutor(CpuExecutor):
             end = span.start + len(span.tokens)
             assert span.start <= len(self._slots[span.slot].tokens) and end <= self.options.capacity
             assert self.can_resume(span.start, self._high_water[span.slot])
-            assert len(span.tokens) == 1 or not self.graph.states
+            assert len(span.tokens) == 1 or not self.graph.goes_row_by_row
             self._high_water[span.slot] = max(end, self._high_water[span.slot] if span.start else 0)
         super().forward(spans, logits=logits, variant=variant)
         self._note("decode" if logits else "prefill", spans)

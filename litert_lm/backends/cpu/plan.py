@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from litert_lm.backends.cpu import attention, generic
+from litert_lm.backends.cpu import attention, generic, scans
 from litert_lm.backends.cpu.matrices import Matrices
 from litert_lm.backends.cpu.workers import Workers, slices
 from litert_lm.backends.executor import PICKED, Span
@@ -68,6 +68,15 @@ class Step:
             slot.caches[op.cache].attend(op, span, queries[rows], output[rows], self._workers)
         return output
 
+    def scan(self, *inputs: np.ndarray, op: ops.Scan) -> np.ndarray:
+        outputs = []
+        for slot, span, rows in self._parts:
+            zeros = np.zeros(op.state.shape, np.float32)
+            before = slot.states.get(op.state, zeros) if span.start else zeros
+            output, slot.states[op.state] = scans.scan(op, before, [self.for_every_row(x)[rows] for x in inputs])
+            outputs.append(output)
+        return np.concatenate(outputs)
+
     def read_state(self, *, state: State) -> np.ndarray:
         zeros = np.zeros(state.shape, np.float32)
         return np.stack([slot.states.get(state, zeros) if span.start else zeros for slot, span, _ in self._parts])
@@ -123,6 +132,8 @@ def _method_for(op: ops.Op) -> Callable[..., np.ndarray] | None:
             return functools.partial(Step.attend, op=op)
         case ops.CacheWrite(cache):
             return functools.partial(Step.write_cache, cache=cache)
+        case ops.Scan():
+            return functools.partial(Step.scan, op=op)
         case ops.StateRead(state):
             return functools.partial(Step.read_state, state=state)
         case ops.StateWrite(state):

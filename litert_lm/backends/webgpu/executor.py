@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 _ROW = struct.Struct("IIII")
 _MAX_LOGIT_BYTES = 2**27
+_PIECES_WHEN_IDLE = 3
 _LARGE_TABLE_BYTES = 2**28
 # A submission cannot be interrupted, and a long one trips the system's watchdog. These last tens of milliseconds.
 _SUBMISSION_OPERATIONS = {"DiscreteGPU": 1e11, "CPU": float("inf")}
@@ -58,6 +59,7 @@ class WebGpuExecutor(Executor):
         self.device_info = self.device.info
         self._unsubmitted: list[Command] = []
         self._last_logits: tuple[Step, int] | None = None
+        self._unread = 0  # picks
         self._waits = options.wait_after_submit or options.short_submissions
         capabilities = self.device.capabilities
 
@@ -136,7 +138,9 @@ class WebGpuExecutor(Executor):
             self.device.write(buffer, np.ascontiguousarray(weight.take(ids).to_float32()))
 
         commands, done = step.program.commands(rows), 0
-        for cut in step.program.cuts(self._submission_operations / rows, end):
+        # An idle GPU starts on the first part of a step while the host encodes the rest.
+        least_pieces = 1 if self._unread or self._waits else _PIECES_WHEN_IDLE
+        for cut in step.program.cuts(self._submission_operations / rows, end, least_pieces):
             self._unsubmitted, done = commands[done:cut], cut
             self._submit()
         # A pick that follows goes in the same submission.
@@ -162,8 +166,10 @@ class WebGpuExecutor(Executor):
         commands, self._unsubmitted = self._unsubmitted + sampler.prepare(picks).commands(rows), []
         staging = sampler.staging.pop() if sampler.staging else self.device.staging_buffer(sampler.results.size)
         read = self.device.submit_and_read(self.device.encode(commands), sampler.results, staging)
+        self._unread += 1
 
         def result() -> list[Picked]:
+            self._unread -= 1
             with self.device.typed_errors():
                 self._submit()  # so that the GPU has work while the host waits
                 picked = sampler.parse(read(), rows)
@@ -209,7 +215,7 @@ class WebGpuExecutor(Executor):
         self.device.fence()()
 
     def reset(self) -> None:
-        self._unsubmitted, self._last_logits = [], None
+        self._unsubmitted, self._last_logits, self._unread = [], None, 0
 
     def close(self) -> None:
         self.reset()

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from litert_lm.backends.webgpu.disk_cache import DiskCache
 from litert_lm.backends.webgpu.dispatch import Constants, Dispatch, Scratch, Storage, View
-from litert_lm.backends.webgpu.lower import attention, generic, pointwise, products, rows
+from litert_lm.backends.webgpu.lower import attention, generic, pointwise, products, rows, scans
 from litert_lm.backends.webgpu.patterns import Patterns, operands, run_offset, unreshaped
 from litert_lm.backends.webgpu.shaders import Kernel, kernel
 from litert_lm.backends.webgpu.slots import Slots
@@ -76,6 +76,8 @@ class Lowering:
                     lowered.add(product)
             elif isinstance(value.op, ops.Attention):
                 attention.lower(self, value)
+            elif isinstance(value.op, ops.Scan):
+                scans.lower(self, value)
         for value in values:
             if isinstance(value.op, ops.CacheWrite) and value not in self.written:
                 attention.lower_write(self, value)

@@ -10,6 +10,7 @@ from litert_lm.backends.webgpu.driver import Command
 from litert_lm.errors import UnsupportedModelError
 
 _MAX_WORKGROUPS = 65535
+_DISPATCHES_WORTH_A_SUBMISSION = 40
 
 
 class Arena:
@@ -81,10 +82,13 @@ class Program:
             return self._arena.constants(memory.data)
         return memory.buffer if isinstance(memory, Storage) else self._scratch[memory]
 
-    def cuts(self, operations_per_row: float, end: int) -> list[int]:
+    def cuts(self, operations_per_row: float, end: int, least_pieces: int) -> list[int]:
         """Where to cut the commands, so that no piece has much more work than this at positions up to `end`."""
         attention = sum(operations * min(end, window or end) for window, operations in self._attention.items())
-        pieces = min(len(self.dispatches), int((self._operations + attention) / operations_per_row) + 1)
+        needed = int((self._operations + attention) / operations_per_row) + 1
+        pieces = min(
+            len(self.dispatches), max(needed, min(least_pieces, len(self.dispatches) // _DISPATCHES_WORTH_A_SUBMISSION))
+        )
         return [len(self.dispatches) * piece // pieces for piece in range(1, pieces)]
 
     def unbind(self, replaced: Collection[Storage]) -> None:

@@ -6,7 +6,7 @@ from typing import Self, TypeAlias
 
 import numpy as np
 
-from litert_lm.graph import Graph, KvCache, State, Value
+from litert_lm.graph import Graph, KvCache, Value
 from litert_lm.graph import build as b
 from litert_lm.graph.ops import UnaryFunction
 from litert_lm.graph.weight import release_pages
@@ -86,13 +86,9 @@ def gated_mlp(mlp: Module, x: Value, function: UnaryFunction, bias: bool = False
     return mlp["down_proj"].linear(b.mul(b.unary(function, gate), up), bias)
 
 
-def causal_convolution(kernel: np.ndarray, x: Value, writes: list[Value]) -> Value:
-    """Each channel of `x` with its own [channels, 1, taps] kernel. The state holds the inputs before this one."""
-    taps = kernel.reshape(x.size, -1).T
-    earlier = State((len(taps) - 1, x.size))
-    window = b.concat([b.state_read(earlier), b.reshape(x, (1, x.size))], axis=0)
-    writes.append(b.state_write(earlier, b.narrow(window, 1, len(taps) - 1, axis=0)))
-    return flatten(b.reduce("sum", b.mul(window, np.ascontiguousarray(taps)), axis=0))
+def causal_convolution(kernel: np.ndarray, x: Value) -> Value:
+    """Each channel of `x` with its own [channels, 1, taps] kernel."""
+    return b.convolution(x, np.ascontiguousarray(kernel.reshape(len(kernel), -1).T))
 
 
 def logits(config: Config, root: Module, x: Value) -> Value:

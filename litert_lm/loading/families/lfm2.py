@@ -19,7 +19,6 @@ def build(config: Config, root: Module) -> Graph:
     rope = make_rope(config, heads.size)
     attending = config.get("full_attn_idxs", range(config.layer_count))
     bias = config.get("conv_bias")
-    writes: list[Value] = []
 
     def attention(module: Module, x: Value) -> Value:
         q, k, v = heads.project(module, x)
@@ -28,7 +27,7 @@ def build(config: Config, root: Module) -> Graph:
 
     def convolution(module: Module, x: Value) -> Value:
         gate_in, gate_out, x = layers.chunks(module["in_proj"].linear(x, bias), x.size, x.size, x.size)
-        x = layers.causal_convolution(module["conv"].array(), b.mul(gate_in, x), writes)
+        x = layers.causal_convolution(module["conv"].array(), b.mul(gate_in, x))
         if bias:
             x = b.add(x, module["conv"].array("bias"))
         return module["out_proj"].linear(b.mul(gate_out, x), bias)
@@ -41,4 +40,4 @@ def build(config: Config, root: Module) -> Graph:
         mlp, normed = layer["feed_forward"], norm(layer["ffn_norm"], x)
         gate, up = mlp["w1"].linear(normed), mlp["w3"].linear(normed)
         x = b.add(x, mlp["w2"].linear(b.mul(b.unary("silu", gate), up)))
-    return Graph(layers.logits(config, root, norm(model["embedding_norm"], x)), embeddings, tuple(writes))
+    return Graph(layers.logits(config, root, norm(model["embedding_norm"], x)), embeddings)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from litert_lm.graph import Graph, State, Value
+from litert_lm.graph import Graph, Value
 from litert_lm.graph import build as b
 from litert_lm.loading.families import layers, llama
 from litert_lm.loading.families.checkpoint import Module
@@ -27,11 +27,10 @@ def build(config: Config, root: Module) -> Graph:
     recurrent = config.layers_are("linear_attention", lambda i: (i + 1) % config.size("full_attention_interval") != 0)
     if not config.get("attn_output_gate", True):
         raise config.unsupported("attn_output_gate", False)
-    writes: list[Value] = []
 
     def mix(index: int, layer: Module, x: Value) -> Value:
         if recurrent[index]:
-            return _delta_network(config, layer["linear_attn"], x, writes)
+            return _delta_network(config, layer["linear_attn"], x)
         module = layer["self_attn"]
         both = b.reshape(module["q_proj"].linear(x, bias), (heads.queries, 2 * heads.size))
         q, gate = layers.chunks(both, heads.size, heads.size)
@@ -39,39 +38,31 @@ def build(config: Config, root: Module) -> Graph:
         mixed = layers.attend(norm(module["q_norm"], q), norm(module["k_norm"], k), v, rope)
         return module["o_proj"].linear(b.mul(mixed, b.unary("sigmoid", layers.flatten(gate))), bias)
 
-    graph = layers.decoder(config, root, norm, mix)
-    return replace(graph, state_writes=tuple(writes))
+    return layers.decoder(config, root, norm, mix)
 
 
-def _delta_network(config: Config, module: Module, x: Value, writes: list[Value]) -> Value:
+def _delta_network(config: Config, module: Module, x: Value) -> Value:
     key_heads, key_size = config.size("linear_num_key_heads"), config.size("linear_key_head_dim")
     heads, size = config.size("linear_num_value_heads"), config.size("linear_value_head_dim")
     # In GGUF files, neighbouring value heads belong to different key heads.
     take_turns = config.get("linear_value_heads_take_turns") and heads != key_heads
     module = replace(module, adaptable=not take_turns)
     qkv, gate, rate, strength = (module[f"in_proj_{name}"].linear(x) for name in ("qkv", "z", "a", "b"))
-    qkv = b.unary(layers.activation(config), layers.causal_convolution(module["conv1d"].array(), qkv, writes))
+    qkv = b.unary(layers.activation(config), layers.causal_convolution(module["conv1d"].array(), qkv))
     q, k, v = layers.chunks(qkv, key_heads * key_size, key_heads * key_size, heads * size)
 
     def direction(x: Value, length: float) -> Value:
-        """Each head scaled to this length, as a row for each value head that shares it."""
+        """Each head scaled to this length, for each value head that shares it."""
         gain = np.full(key_size, length * key_size**-0.5)
         x = b.rms_norm(b.reshape(x, (key_heads, key_size)), gain, _L2_EPSILON / key_size)
         if take_turns:
             x = b.broadcast(x, (heads // key_heads, key_heads, key_size))
         else:
             x = b.broadcast(b.reshape(x, (key_heads, 1, key_size)), (key_heads, heads // key_heads, key_size))
-        return b.reshape(x, (heads, 1, key_size))
+        return b.reshape(x, (heads, key_size))
 
-    q, k, v = direction(q, key_size**-0.5), direction(k, 1), b.reshape(v, (heads, 1, size))
+    q, k, v = direction(q, key_size**-0.5), direction(k, 1), b.reshape(v, (heads, size))
     rate = b.mul(b.unary("softplus", b.add(rate, module.array("dt_bias"))), -np.exp(module.array("A_log")))
-    decay, strength = (b.reshape(each, (heads, 1, 1)) for each in (b.unary("exp", rate), b.unary("sigmoid", strength)))
-
-    # The memory fades, and then what it recalls for this key is moved toward this value.
-    state = State((heads, key_size, size))
-    memory = b.mul(b.state_read(state), decay)
-    correction = b.mul(b.binary("sub", v, b.matmul(k, memory)), strength)
-    memory = b.add(memory, b.mul(b.transpose(k, (0, 2, 1)), correction))
-    writes.append(b.state_write(state, memory))
-    recalled = Norm(config.number("rms_norm_eps"))(module["norm"], b.matmul(q, memory))
+    recalled = b.delta_rule(q, k, v, rate, b.unary("sigmoid", strength))
+    recalled = Norm(config.number("rms_norm_eps"))(module["norm"], recalled)
     return module["out_proj"].linear(b.mul(b.unary("silu", gate), layers.flatten(recalled)))
