@@ -45,10 +45,12 @@ def constant(array: ArrayLike, dtype: DType = DType.F32) -> Value:
 
 def embed(table: Weight, ids: Value) -> Value:
     _require(ids.dtype is DType.I32, "embed", ids.dtype)
+    _require(table.is_consistent, "a table's storage", table.data.dtype, table.data.shape)
     return Value(ops.Embed(table), (ids,), (*ids.shape, table.columns))
 
 
 def linear(x: Value, weight: Weight, bias: np.ndarray | None = None, name: str = "") -> Value:
+    _require(weight.is_consistent, "a matrix's storage", weight.data.dtype, weight.data.shape)
     _require(x.shape[-1:] == (weight.columns,), "linear", x.shape, (weight.rows, weight.columns))
     _require(bias is None or bias.shape == (weight.rows,), "a bias", np.shape(bias), weight.rows)  # type: ignore[arg-type]
     op = ops.Linear(weight, None if bias is None else _floats(bias), name)

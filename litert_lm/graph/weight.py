@@ -65,6 +65,21 @@ class Weight:
         return self.data.shape[0]
 
     @property
+    def is_consistent(self) -> bool:
+        """Whether the arrays are as described above. Kernels read them without checks."""
+        if self.data.ndim != 2 or not self.data.size:
+            return False
+        if self.scales is None:
+            return self.data.dtype.name in ("float32", "float16", "bfloat16") and self.data.shape[1] == self.columns
+        shapes = (self.rows, 1), (self.rows, -(-self.columns // max(self.group_size, 1)))
+        planes = [plane for plane in (self.scales, self.offsets) if plane is not None]
+        return (
+            (self.data.dtype, self.data.shape[1]) == (np.uint8, -(-self.columns * self.bits // 8))
+            and self.scales.shape in shapes
+            and all(plane.shape == self.scales.shape and plane.dtype in (np.float16, np.float32) for plane in planes)
+        )
+
+    @property
     def nbytes(self) -> int:
         return sum(plane.nbytes for plane in (self.data, self.scales, self.offsets) if plane is not None)
 

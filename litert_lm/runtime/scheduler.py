@@ -245,9 +245,9 @@ class Scheduler:
                 request.check_finished()
             request.drop_in_flight()
         self.pipeline.unread.clear()
-        self.slots.forget()
         with contextlib.suppress(Exception):  # a device that is lost for good says so on the next call
             self.executor.reset()
+        self.slots.forget()
         return bool(involved) and isinstance(error, Exception)
 
 

@@ -12,6 +12,8 @@ from litert_lm.errors import InvalidArgumentError, UnsupportedError
 from litert_lm.settings.checks import check_integer, check_number, check_type
 from litert_lm.settings.enums import LiteRtLmConstraintProviderType, SpeculativeDecodingMode
 
+_MAX_PENALTY = 1e20  # so that a penalised logit stays within float32
+
 
 @dataclass(slots=True)
 class SamplerConfig:
@@ -39,9 +41,9 @@ class RepetitionPenaltyConfig:
     window_size: int | None = None
 
     def __post_init__(self) -> None:
-        check_number("repetition_penalty", self.repetition_penalty, 1)
-        check_number("presence_penalty", self.presence_penalty)
-        check_number("frequency_penalty", self.frequency_penalty)
+        check_number("repetition_penalty", self.repetition_penalty, 1, _MAX_PENALTY)
+        check_number("presence_penalty", self.presence_penalty, -_MAX_PENALTY, _MAX_PENALTY)
+        check_number("frequency_penalty", self.frequency_penalty, -_MAX_PENALTY, _MAX_PENALTY)
         check_integer("window_size", self.window_size)
 
 

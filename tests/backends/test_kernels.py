@@ -8,6 +8,7 @@ from litert_lm.backends.executor import ExecutorOptions, Span
 from litert_lm.backends.webgpu import WebGpuExecutor
 from litert_lm.backends.webgpu.dispatch import Scratch
 from tests.backends.op_cases import CASES
+from tests.support.watchful import poison
 
 
 def assert_exact(actual, expected, magnitude):
@@ -18,10 +19,6 @@ def assert_rounded(actual, expected):
     """Rounding an operand to 8 bits moves a row by about 0.6% of its length, and a case does that twice at most."""
     errors = np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)
     assert errors.max() < 0.02
-
-
-def poison(device, buffer):
-    device.write(buffer, np.full(buffer.size // 4, 0x7FFF7FFF, np.uint32))  # NaN as one float and as two halves
 
 
 def check(device, case, **options):

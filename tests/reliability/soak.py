@@ -56,8 +56,18 @@ def resident_megabytes():
     return int(status.read_text().partition("VmRSS:")[2].split()[0]) / 1024 if status.exists() else float("nan")
 
 
+def live_gpu_objects(device):
+    """The buffers and bind groups that the driver holds for this process. Only wgpu counts them."""
+    if not device or device.driver.name != "wgpu":
+        return 0
+    gc.collect()
+    device.fence()()
+    counts = device.driver.api.diagnostics.wgpu_native_counts.get_dict()
+    return counts["Buffer"]["count"] + counts["BindGroup"]["count"]
+
+
 def soak(engine, requests, threads, cases=CASES, rounds=10):
-    """Yields, after each round: wrong replies so far, Python's allocated blocks, resident MB and cache slots."""
+    """Yields, after each round: wrong replies so far, Python's blocks, resident MB, cache slots, GPU objects."""
     made = [make_case(number) for number in range(cases)]
     expected = []
     for prompt, config, count in made:
@@ -69,7 +79,9 @@ def soak(engine, requests, threads, cases=CASES, rounds=10):
             right = pool.map(lambda number: serve(engine, number, made, expected), range(first, requests, rounds))
             wrong += list(right).count(False)
             gc.collect()
-            yield wrong, sys.getallocatedblocks(), resident_megabytes(), executor_of(engine).slot_count
+            executor = executor_of(engine)
+            objects = live_gpu_objects(getattr(executor, "device", None))
+            yield wrong, sys.getallocatedblocks(), resident_megabytes(), executor.slot_count, objects
 
 
 def main():
@@ -87,9 +99,12 @@ def main():
             began, rounds = time.monotonic(), []
             for figures in soak(engine, args.requests, args.threads):
                 rounds.append(figures)
-                print("{:6.0f} s: {} wrong, {} blocks, {:.1f} MB, {} slots".format(time.monotonic() - began, *figures))
-    (_, early_blocks, early_megabytes, _), (wrong, blocks, megabytes, slots) = rounds[2], rounds[-1]
-    if wrong or slots > 1 or blocks > 1.05 * early_blocks or megabytes > 1.1 * early_megabytes:
+                line = "{:6.0f} s: {} wrong, {} blocks, {:.1f} MB, {} slots, {} GPU objects"
+                print(line.format(time.monotonic() - began, *figures), flush=True)
+    _, early_blocks, early_megabytes, _, early_objects = rounds[2]
+    wrong, blocks, megabytes, slots, objects = rounds[-1]
+    grew = blocks > 1.05 * early_blocks or megabytes > 1.1 * early_megabytes or objects > 1.1 * early_objects
+    if wrong or slots > 1 or grew:
         sys.exit("The soak failed.")
 
 

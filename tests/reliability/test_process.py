@@ -24,5 +24,5 @@ def test_importing_is_silent_and_loads_nothing_heavy():
 
 
 def test_a_short_soak(strict_engine):
-    *_, (wrong, _, _, slots) = soak(strict_engine("gemma3", max_cache_slots=4), 120, threads=6, cases=10, rounds=2)
+    *_, (wrong, _, _, slots, _) = soak(strict_engine("gemma3", max_cache_slots=4), 120, threads=6, cases=10, rounds=2)
     assert (wrong, slots) == (0, 1)

@@ -35,6 +35,12 @@ def settings_of(path, benchmark_params=None, **fields):
     return settings
 
 
+def gpu_engine(path, **fields):
+    """In float32, so that its tokens equal the CPU's, and with few kernels to compile."""
+    usual = {"activation_data_type": lm.ActivationDataType.FLOAT32, "max_num_tokens": 64, "prefill_batch_sizes": {4}}
+    return lm.Engine(settings_of(path, backend=lm.Backend.GPU(), **usual | fields))
+
+
 def random_ids(count, seed=0):
     """With the start token first."""
     return [2, *np.random.default_rng(seed).integers(20, VOCABULARY, count - 1).tolist()]

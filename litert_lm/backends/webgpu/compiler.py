@@ -103,7 +103,15 @@ class Compiler:
 
     def resize_slots(self, count: int) -> None:
         self.resources.slots.resize(count)
+        self.reset()
+
+    def reset(self) -> None:
+        """Drops all that assumes which buffers the slots have, or what was last uploaded."""
+        # Tuning runs on whatever rows are there, so they must name no slot that has gone.
+        self._device.write(self.resources.step_rows.buffer, bytes(16 * self.row_counts[-1]))
         for step in self._steps.values():
+            if step.sampler:
+                step.sampler.forget_uploads()
             for program in [step.program, *(step.sampler.programs.values() if step.sampler else ())]:
                 program.unbind(self.resources.slots.storage)
 
@@ -115,6 +123,7 @@ class Compiler:
     def close(self) -> None:
         self.resources.weights.close()
         self.resources.slots.close()
+        self.resources.step_rows.buffer = None
         self._steps.clear()
         self._arena.close()
         # The driver frees memory only when it next sees that the GPU is idle.

@@ -6,6 +6,7 @@ import importlib.util
 import logging
 import os
 import threading
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -44,6 +45,7 @@ class Capabilities:
     max_buffers: int
     max_buffer_bytes: int
     fast_int8: bool
+    fast_math: bool  # the shader compiler may rearrange float arithmetic
     matrix: tuple[int, int] | None  # see Driver.matrix_shape
 
 
@@ -56,15 +58,24 @@ class Device:
         with self.typed_errors():
             self.gpu = adapter.request_device_sync(required_features=features, required_limits=limits)
         info = adapter.info
+        metal = info["backend_type"] == "Metal"
+        threads = min(limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"])
+        shared_bytes = limits["max-compute-workgroup-storage-size"]
+        # Metal's true limit falls with a kernel's use of registers, and WebGPU does not report it.
+        max_threads = min(threads, 256) if metal else threads
+        matrix = None if baseline else driver.matrix_shape(adapter)
         self.capabilities = Capabilities(
             kind=info["adapter_type"],
-            shared_bytes=limits["max-compute-workgroup-storage-size"],
-            max_threads=min(limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"]),
+            shared_bytes=shared_bytes,
+            max_threads=max_threads,
             max_buffers=limits["max-storage-buffers-per-shader-stage"],
             # Kernels index with 32 bits, and some drivers take those as signed.
             max_buffer_bytes=min(limits["max-buffer-size"], limits["max-storage-buffer-binding-size"], 2**31 - 16),
-            fast_int8=info["backend_type"] != "Metal",
-            matrix=None if baseline else driver.matrix_shape(adapter),
+            # Metal and FXC, wgpu's compiler for Direct3D, have no int8 dot product, and so emulate it.
+            fast_int8=info["backend_type"] == "Vulkan",
+            fast_math=metal,
+            # Their kernels take up to eight subgroups, and more shared memory than the baseline's.
+            matrix=matrix if matrix and 8 * matrix[1] <= max_threads and shared_bytes >= 2**15 else None,
         )
         api = f"{info['backend_type']} through {driver.name}"
         self.info = DeviceInfo(info["device"], "gpu", api, info["adapter_type"] == "CPU", tuple(features))
@@ -94,7 +105,8 @@ class Device:
         if nbytes > self.capabilities.max_buffer_bytes:
             raise OutOfMemoryError(
                 f"One buffer needs {nbytes:,} bytes, and {self.info.name} allows "
-                f"{self.capabilities.max_buffer_bytes:,}. Lower max_num_tokens, or use Backend.CPU()."
+                f"{self.capabilities.max_buffer_bytes:,}. Lower max_num_tokens or prefill_batch_sizes, "
+                "or use Backend.CPU()."
             )
         binding = usage.UNIFORM if uniform else usage.STORAGE
         with self.typed_errors():
@@ -107,7 +119,12 @@ class Device:
 
     def write(self, buffer: Any, data: Any, offset: int = 0) -> None:
         """Takes effect before the next submission."""
-        self.gpu.queue.write_buffer(buffer, offset, data)
+        try:
+            self.gpu.queue.write_buffer(buffer, offset, data)
+        except BaseException as error:
+            # Dawn's frames hold a memoryview and a pointer into it, and Python can crash if it collects such a pair.
+            traceback.clear_frames(error.__traceback__)
+            raise
 
     def encode(self, commands: Iterable[Command]) -> Any:
         encoder = self.gpu.create_command_encoder()
@@ -195,6 +212,11 @@ def find_adapter(name_substring: str = "") -> DeviceInfo:
     return open_device(name_substring).info
 
 
+def _rank(adapter: Any) -> tuple[int, bool]:
+    """Windows lists a GPU under both Vulkan and Direct3D."""
+    return _ADAPTER_RANKS.get(adapter.info["adapter_type"], 2), adapter.info["backend_type"] != "Vulkan"
+
+
 def best_adapter(driver_name: str, name_substring: str = "") -> tuple[Driver, Any]:
     has_dawn = importlib.util.find_spec("wgpudawn") is not None
     if driver_name == "dawn" and not has_dawn:
@@ -205,7 +227,7 @@ def best_adapter(driver_name: str, name_substring: str = "") -> tuple[Driver, An
             if adapter.info["adapter_type"] != "CPU" and driver.matrix_shape(adapter):
                 return driver, adapter
     driver = _DRIVERS[driver_name or "wgpu"]()
-    adapters = sorted(driver.adapters(), key=lambda adapter: _ADAPTER_RANKS.get(adapter.info["adapter_type"], 2))
+    adapters = sorted(driver.adapters(), key=_rank)
     if not adapters:
         raise NoAdapterError(
             "WebGPU found no adapter. Install your GPU's driver (on Linux, its Vulkan driver, or mesa-vulkan-drivers "

@@ -68,3 +68,6 @@ class Dispatch:
 
     def workgroups(self, rows: int) -> tuple[int, int, int]:
         return ceil_div(rows * self.rows_per_row, self.rows_per_group), *self.grid
+
+    def rows_touched(self, rows: int) -> int:
+        return ceil_div(self.workgroups(rows)[0] * self.rows_per_group, self.rows_per_row)

@@ -17,8 +17,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from litert_lm.errors import DeviceError
-
 
 class Command(NamedTuple):
     """One dispatch, as C handles. Whoever made it keeps the pipeline and the bind group alive."""
@@ -120,7 +118,7 @@ class Wgpu(Driver):
                 lib.wgpuDevicePoll(device._internal, False, ffi.NULL)
             self._callbacks.remove(on_mapped)
             if outcome.args[0] != lib.WGPUMapAsyncStatus_Success:
-                raise DeviceError("The GPU did not return a result, and may have been lost. Create a new Engine.")
+                raise self.api.GPUInternalError("It did not return a result, and may have been lost.")
             try:
                 mapped = lib.wgpuBufferGetConstMappedRange(staging._internal, 0, staging.size)
                 return np.frombuffer(ffi.buffer(mapped, staging.size), np.uint8).copy()

@@ -214,9 +214,12 @@ class WebGpuExecutor(Executor):
         self._submit()
         self.device.fence()()
 
+    @_typed_errors
     def reset(self) -> None:
         self._unsubmitted, self._last_logits, self._unread = [], None, 0
+        self.slot_count = self.slots.count
+        self.compiler.reset()
 
     def close(self) -> None:
-        self.reset()
+        self._unsubmitted, self._last_logits = [], None
         self.compiler.close()

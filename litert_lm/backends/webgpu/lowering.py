@@ -42,7 +42,7 @@ class Resources:
     host_tables: frozenset[Weight]  # looked up by the host, in the mapped file
 
     def kernel(self, name: str, **parameters: Hashable) -> Kernel:
-        return kernel(name, self.cache, **parameters)
+        return kernel(name, self.cache, fast_math=self.tiler.device.fast_math, **parameters)
 
 
 class Lowering:

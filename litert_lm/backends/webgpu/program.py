@@ -68,7 +68,7 @@ class Program:
         self._arena = arena
         self._pipelines = arena.device.pipelines([dispatch.kernel for dispatch in dispatches], threads)
         # Tiles compute their spare rows too, rather than test for them.
-        padded = max([rows] + [rows + -rows % dispatch.rows_per_group for dispatch in dispatches])
+        padded = max([rows] + [dispatch.rows_touched(rows) for dispatch in dispatches])
         self._scratch = arena.plan(dispatches, padded, own)
         self._operations = sum(dispatch.operations_per_row for dispatch in dispatches)
         self._attention: Counter[int | None] = Counter()

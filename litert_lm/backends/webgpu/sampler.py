@@ -67,6 +67,9 @@ class Sampler:
                 self._masks[row] = pick.mask
         return self.programs[key]
 
+    def forget_uploads(self) -> None:
+        self._uploaded, self._masks = b"", {}
+
     def _fields(self, pick: Pick) -> tuple[float, ...]:
         return (
             # Past this temperature every token is as likely as any other, and scores would overflow.
@@ -108,4 +111,4 @@ class Sampler:
 
     @staticmethod
     def parse(results: np.ndarray, rows: int) -> list[Picked]:
-        return [Picked(*fields) for fields in _PICKED.iter_unpack(results[: rows * _PICKED.size].data)]
+        return [Picked(*fields) for fields in _PICKED.iter_unpack(results[: rows * _PICKED.size].tobytes())]

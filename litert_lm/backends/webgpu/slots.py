@@ -67,6 +67,7 @@ class Slots:
             if self.count:
                 encoder.copy_buffer_to_buffer(storage.buffer, 0, buffer, 0, min(count, self.count) * size * entries)
         self._device.submit(encoder)
+        self.count = min(count, self.count)  # true of every buffer, wherever an interrupt stops the loop
         for storage, buffer in zip(self._entries, buffers, strict=True):
             storage.buffer = buffer
         self.count = count

@@ -100,8 +100,8 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
   #endfor
   while round_start < end {
     #if writes_cache
-    // Another workgroup may not have written this row's own entry yet.
-    if min(round_start + {{ keys }}u, end) > row.position {
+    // Another workgroup may not have written this row's own entry yet. A round may load more values than keys.
+    if min(round_start + {{ value_loads * key_lanes }}u, end) > row.position {
       if round_start + score_key >= row.position {
         #for j in range(key_loads)
         key{{ j }} = fresh[min(score_lane + {{ j * tile.lanes }}u, QUADS - 1u)];

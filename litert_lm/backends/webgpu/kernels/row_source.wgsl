@@ -38,7 +38,8 @@ fn x_quad(row: u32, quad: u32) -> vec4f {
   var value: vec4f;
   for (var i = 0u; i < 4u; i++) {
     let element = (quad * 4u + i) % {{ source.head_size }}u;
-    value[i] = merged_quad(row, (quad * 4u + i) / {{ source.head_size }}u, element / 4u)[element % 4u];
+    // Shifted in, because FXC cannot store to a component that a variable picks.
+    value = vec4f(value.yzw, merged_quad(row, (quad * 4u + i) / {{ source.head_size }}u, element / 4u)[element % 4u]);
   }
   return value;
   #endif

@@ -137,7 +137,8 @@ fn draw(row: u32, pick: Pick, whole: Chunk, thread: u32) -> u32 {
     floor_key = max(floor_key, key_of(min(whole.highest + pick.temperature * log(pick.min_p), whole.highest)));
   }
   var token = whole.best;
-  loop {
+  // A pass about halves the tokens that are left. The bound is so that no rounding can hang the GPU.
+  for (var tries = 0; tries < 256; tries++) {
     let key = key_of(adjusted_quad(row, token / 4u)[token % 4u]);
     if key >= key_of(whole.highest) { break; }
     if key >= floor_key {

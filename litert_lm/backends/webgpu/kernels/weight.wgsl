@@ -59,6 +59,10 @@ fn codes_{{ quad }}(block: Block) -> vec4f {
   #elif format.element == "bfloat16"
   let pairs = vec2u({{ word(first) }}, {{ word(first + 1) }}).xxyy;
   return bitcast<vec4f>((pairs << vec4u(16u, 0u, 16u, 0u)) & vec4u(0xffff0000u));
+  #elif fast_math
+  // The form below loses half a code if its subtraction is moved after the scaling.
+  let shifts = vec4u({% for i in range(4) %}{{ 32 - format.bits - (quad * 4 + i) * format.bits % 32 }}u, {% endfor %});
+  return vec4f(bitcast<vec4i>(vec4u({{ word(first) }}) << shifts) >> vec4u({{ 32 - format.bits }}u));
   #else
   // Each code stays where it is, under an exponent that makes its lowest bit worth 1. That spares a slow conversion.
   var codes: vec4f;

@@ -36,9 +36,10 @@ class Part(NamedTuple):
 
 
 def _parts(lowering: Lowering, cache: KvCache, heads: dict[str, Value]) -> tuple[tuple[Part, ...], dict[str, Memory]]:
-    if cache.head_size > 4 * THREADS:
+    limit = min(4 * THREADS, lowering.resources.tiler.device.shared_bytes // 32)
+    if cache.head_size > limit:
         raise UnsupportedModelError(
-            f"Heads of {cache.head_size} are past the GPU's limit of {4 * THREADS}; use Backend.CPU()."
+            f"Heads of {cache.head_size} are past the GPU's limit of {limit}; use Backend.CPU()."
         )
     constants = Constants()
     memory: dict[str, Memory] = {"constants": constants}

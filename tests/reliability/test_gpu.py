@@ -1,0 +1,146 @@
+"""Faults and leaks on the real GPU back end."""
+
+import gc
+import linecache
+import sys
+import threading
+import time
+from pathlib import Path
+
+import pytest
+
+import litert_lm as lm
+from litert_lm.backends import webgpu
+from litert_lm.backends.webgpu import device
+from tests.reliability.soak import live_gpu_objects
+from tests.support.checkpoints import tiny_checkpoint
+from tests.support.engines import cold_run, decode, gpu_engine, only, prefilled, random_ids
+from tests.support.executors import executor_of
+
+PROMPT = random_ids(4)
+pytestmark = pytest.mark.usefixtures("gpu_adapter")
+
+
+@pytest.fixture
+def engine(checkpoints):
+    with gpu_engine(checkpoints["llama"]) as engine:
+        yield engine
+
+
+def test_a_failed_readback_is_an_error_and_the_next_request_works(engine, monkeypatch):
+    gpu = executor_of(engine).device
+    submit_and_read = gpu.submit_and_read
+
+    def spoil(encoder, source, staging):
+        monkeypatch.undo()
+        monkeypatch.setattr(gpu, "failed", False)  # so that later tests share this device
+        read = submit_and_read(encoder, source, staging)
+        staging.destroy()
+        return read
+
+    session = prefilled(engine, PROMPT)
+    monkeypatch.setattr(gpu, "submit_and_read", spoil)
+    with pytest.raises(lm.DeviceError):
+        session.run_decode()
+    assert decode(session, 4) == cold_run(engine, PROMPT, 4)
+
+
+def test_a_slow_readback_holds_up_no_cancel(engine, monkeypatch):
+    session, gpu = prefilled(engine, PROMPT), executor_of(engine).device
+    submit_and_read = gpu.submit_and_read
+
+    def slow(*arguments):
+        canceller = threading.Thread(target=session.cancel_process)
+        read = submit_and_read(*arguments)
+        return lambda: (canceller.start(), canceller.join(), time.sleep(0.1), read())[-1]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(gpu, "submit_and_read", slow)
+        assert session.run_decode().finish_reasons == ["cancelled"]
+    decode(session, len(PROMPT) + 4 - session.token_count)
+    assert session.token_ids == PROMPT + cold_run(engine, PROMPT, 4)
+
+
+@pytest.mark.parametrize("implementation", ["wgpu", "dawn"])
+def test_a_device_lost_under_queued_steps(checkpoints, monkeypatch, implementation):
+    monkeypatch.setenv(device.DRIVER_VARIABLE, implementation)
+    monkeypatch.setattr(device, "_devices", {})
+    try:
+        engine = gpu_engine(checkpoints["llama"], prefill_batch_sizes={1})
+    except lm.NoAdapterError as error:
+        pytest.skip(str(error))
+    engine._runtime.scheduler.pipeline.depth = 3
+    stream = prefilled(engine, PROMPT).run_decode_async(max_output_tokens=50)
+    next(stream), next(stream)
+    executor_of(engine).device.gpu.destroy()
+    for attempt in (lambda: list(stream), lambda: engine.generate("a"), engine.wait_until_done):
+        with pytest.raises(lm.DeviceError, match="new Engine"):
+            attempt()
+    gc.collect()
+    with gpu_engine(checkpoints["llama"], prefill_batch_sizes={1}) as fresh:
+        engine.close()
+        assert decode(prefilled(fresh, PROMPT), 4) == cold_run(fresh, PROMPT, 4)
+
+
+def test_ctrl_c_at_each_line_of_the_back_end_spoils_nothing(engine):
+    folder, interrupted = str(Path(webgpu.__file__).parent), set()
+
+    def interrupt(frame, event, _):
+        place = frame.f_code.co_filename, frame.f_lineno
+        if not place[0].startswith(folder):
+            return None
+        # Python never handles a signal between the end of a `with` block and its clean-up.
+        if event == "line" and place not in interrupted and not linecache.getline(*place).lstrip().startswith("with "):
+            interrupted.add(place)
+            raise KeyboardInterrupt
+        return interrupt
+
+    def work():
+        """Grows, copies and shrinks the slots, and changes the sampler and its mask."""
+        with prefilled(engine, PROMPT) as first, first.clone() as second:
+            plain = decode(first, 2)
+            with prefilled(engine, random_ids(4, 1), sampler_config=lm.SamplerConfig(temperature=9, seed=1)) as third:
+                return plain, decode(second, 2, **only([7, 8])), decode(third, 2, **only(range(50)))
+
+    expected, tracer, count = work(), sys.gettrace(), -1
+    while count < (count := len(interrupted)):
+        try:
+            sys.settrace(interrupt)
+            work()
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(tracer)
+        assert work() == expected
+    assert count > 100
+
+
+def test_200_conversations_leave_nothing_on_the_gpu(checkpoints, monkeypatch):
+    monkeypatch.setenv(device.DRIVER_VARIABLE, "wgpu")
+    before = live_gpu_objects(device.open_device())
+    with gpu_engine(checkpoints["llama"], prefill_batch_sizes={48}) as engine:
+        counts = []
+        for rounds in (4, 46):
+            for number in range(rounds):
+                chats = [engine.create_conversation() for _ in range(4)]
+                for chat in chats:
+                    chat.send_message(str(number), max_output_tokens=1)
+                for chat in chats:
+                    chat.close()
+            engine.generate("a", max_output_tokens=1)
+            counts.append(live_gpu_objects(executor_of(engine).device))
+    assert before < counts[1] <= counts[0]
+    assert live_gpu_objects(device.open_device()) <= before
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+@pytest.mark.parametrize("release", [True, False])
+def test_no_host_copy_of_the_weights_stays(tmp_path, release):
+    path = tiny_checkpoint(tmp_path, "llama", vocab_size=2**16) / "model.safetensors"
+    with gpu_engine(tmp_path, gpu_madvise_original_shared_tensors=release) as engine:
+        engine.wait_until_done()
+        mapping = Path("/proc/self/smaps").read_text().partition(str(path))[2]
+        resident = 1024 * int(mapping.partition("Rss:")[2].split()[0]) / path.stat().st_size
+        large = [weight.data for weight in executor_of(engine).graph.weights if weight.nbytes > 2**20]
+        assert len(large) == 2 and not any(data.flags.writeable for data in large)  # views of the file
+    assert resident < 0.3 if release else resident > 0.9
