@@ -29,6 +29,7 @@ E2B = Shapes(
     context=32003,
     prefill_rows=(128, 1024),
     flattens_mask=False,
+    drafter_width=256,
 )
 
 if __name__ == "__main__":

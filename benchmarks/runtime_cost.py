@@ -22,7 +22,7 @@ class IdleExecutor(Executor):
     def pick(self, picks):
         return lambda: [Picked(100, 0.0)] * len(picks)
 
-    read_logits = resize_slots = copy_slot = clear_slot = close = forward
+    read_logits = read_activations = resize_slots = copy_slot = clear_slot = close = forward
 
 
 def microseconds(engine, prompt_tokens):

@@ -123,10 +123,13 @@ class Executor(abc.ABC):
         self.options = options
 
     @abc.abstractmethod
-    def forward(self, spans: Sequence[Span], *, logits: bool, variant: Graph | None = None) -> None:
+    def forward(
+        self, spans: Sequence[Span], *, logits: bool, variant: Graph | None = None, activations: bool = False
+    ) -> None:
         """Runs one step. A slot has one span at most, and only one row if the graph `goes_row_by_row`.
 
-        `variant` is a rewrite of the graph that shares its weights and caches, such as one with a LoRA adapter.
+        `variant` is a graph that shares this one's weights and caches: a rewrite with a LoRA adapter, or a drafter.
+        With `activations`, a step with logits keeps the graph's for `read_activations`.
         """
 
     @abc.abstractmethod
@@ -136,6 +139,10 @@ class Executor(abc.ABC):
     @abc.abstractmethod
     def read_logits(self) -> np.ndarray:
         """The last step's [rows, vocabulary] logits."""
+
+    @abc.abstractmethod
+    def read_activations(self) -> np.ndarray:
+        """The last step's [rows, size] activations."""
 
     @abc.abstractmethod
     def resize_slots(self, count: int) -> None:
@@ -153,7 +160,7 @@ class Executor(abc.ABC):
         """Whether a slot that was written up to `high_water` can still run a span from `start`."""
         return start in (0, high_water) or not self.graph.states
 
-    def prepare(self, rows: int, *, logits: bool) -> None:  # noqa: B027
+    def prepare(self, rows: int, *, logits: bool, variant: Graph | None = None, activations: bool = False) -> None:  # noqa: B027
         """Compiles what a step of this size needs, so that its first run is not slow."""
 
     def forget(self, variant: Graph) -> None:  # noqa: B027

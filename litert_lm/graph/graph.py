@@ -51,15 +51,17 @@ class Graph:
 
     `output` is the logits. `embeddings`, if set, is the value that a caller may give in place of a token.
     `state_writes` are listed because, unlike cache writes, the output does not depend on them.
+    `activations`, if set, is what a drafter goes on from. A step computes it only on request.
     """
 
     output: Value
     embeddings: Value | None = None
     state_writes: tuple[Value, ...] = ()
+    activations: Value | None = None
 
     @cached_property
     def values(self) -> list[Value]:
-        return ancestors([self.output, *self.state_writes])
+        return ancestors([*self.results(output=True, activations=True), *self.state_writes])
 
     @cached_property
     def caches(self) -> list[KvCache]:
@@ -86,10 +88,14 @@ class Graph:
         """Whether each row must come with its `embeddings`, as an encoder's do."""
         return self.embeddings is not None and not self.embeddings.inputs
 
-    def schedule(self, *, output: bool, embeddings_given: bool = False) -> list[Value]:
+    def results(self, *, output: bool, activations: bool) -> list[Value]:
+        return [value for value, wanted in ((self.output, output), (self.activations, activations)) if value and wanted]
+
+    def schedule(self, *, output: bool, embeddings_given: bool = False, activations: bool = False) -> list[Value]:
         """What one step computes. Without the output, it stops at the last write."""
         writes = [value for value in self.values if isinstance(value.op, ops.CacheWrite | ops.Scan | ops.StateWrite)]
-        return ancestors([*writes, self.output] if output else writes, self.embeddings if embeddings_given else None)
+        roots = writes + self.results(output=output, activations=activations)
+        return ancestors(roots, self.embeddings if embeddings_given else None)
 
     def rewrite(self, rule: Callable[[Value], Value]) -> "Graph":
         """A new graph with `rule` applied to each value, whose inputs have been rewritten already."""
@@ -97,4 +103,5 @@ class Graph:
         for value in self.values:
             new[value] = rule(replace(value, inputs=tuple(new[source] for source in value.inputs)))
         embeddings = new.get(self.embeddings) if self.embeddings else None
-        return Graph(new[self.output], embeddings, tuple(new[write] for write in self.state_writes))
+        writes = tuple(new[write] for write in self.state_writes)
+        return Graph(new[self.output], embeddings, writes, self.activations and new[self.activations])

@@ -40,6 +40,7 @@ class KvCache:
     heads: int
     head_size: int
     window: int | None = None
+    names: tuple[str, ...] = ()  # of the states that it was lifted from, by which a drafter finds it
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +48,7 @@ class State:
     """A float tensor that each row of a slot hands to the next. It reads as zeros at position 0."""
 
     shape: Shape
+    name: str = ""
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,7 +136,8 @@ class CacheWrite(Op):
 class Attention(Op):
     """(queries [heads, size], a CacheWrite) -> causal attention over that cache. Adjacent heads share a cache head.
 
-    A score is `s = scale * q . k`, or `soft_cap * tanh(s / soft_cap)`.
+    A score is `s = scale * q . k`, or `soft_cap * tanh(s / soft_cap)`. A drafter's has no CacheWrite: it reads what
+    the model wrote, the row's own position included.
     """
 
     cache: KvCache

@@ -39,3 +39,4 @@ class Model:
     max_context: int | None  # the most positions that the model allows
     sampler: SamplerDefaults = SamplerDefaults()
     backends: tuple[str, ...] = ()  # of "cpu" and "gpu"; empty allows both
+    load_drafter: Callable[[Graph], Graph] | None = None  # from the model's graph, the variant that runtime/mtp.py runs

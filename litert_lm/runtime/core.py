@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING
 
 from litert_lm.backends.executor import Pick
 from litert_lm.errors import InvalidArgumentError, UnsupportedError
-from litert_lm.runtime import options, startup
+from litert_lm.runtime import mtp, options, startup
 from litert_lm.runtime.adapters import Adapters
 from litert_lm.runtime.benchmark_info import BenchmarkInfo
 from litert_lm.runtime.context import Context
 from litert_lm.runtime.request import Owner
 from litert_lm.runtime.scheduler import Scheduler
-from litert_lm.runtime.speculation import ModelDrafter, NgramDrafter, SpeculationStats, Speculator
+from litert_lm.runtime.speculation import Drafter, ModelDrafter, NgramDrafter, SpeculationStats, Speculator
 from litert_lm.settings import EngineSettings, SessionConfig, SpeculativeDecodingConfig, SpeculativeDecodingMode
 from litert_lm.settings.checks import check_again, check_number
 from litert_lm.text.stops import resolve_stops, start_ids
@@ -59,11 +59,24 @@ class Runtime:
         executor.prepare(1, logits=True)
         speculation = self.speculation_for(None)
         if speculation.mode:
-            executor.prepare(min(1 + self._draft_count(speculation), executor.max_logit_rows), logits=True)
+            rows = min(1 + self._draft_count(speculation), executor.max_logit_rows)
+            executor.prepare(rows, logits=True, activations=self._uses_own_drafter)
         hinted = len(self.start_ids + self.tokenizer.encode(prompt_hint)) if prompt_hint else 0
         rows = max((benchmark and benchmark.num_prefill_tokens) or hinted, 1) - 1
         for count in {min(rows, executor.max_rows), rows % executor.max_rows} - {0}:
             executor.prepare(1 if self.graph.states else count, logits=False)
+
+    @functools.cached_property
+    def _uses_own_drafter(self) -> bool:
+        """Loads the file's drafter when speculation is first asked for, so that it costs nothing until then."""
+        pipeline = self.scheduler.pipeline
+
+        def load() -> None:
+            pipeline.drafter = pipeline.drafter or mtp.load(self.model, self.scheduler.executor)
+
+        if self.model.load_drafter and not self._drafts:
+            self.scheduler.call(load)
+        return pipeline.drafter is not None
 
     @functools.cached_property
     def chat_format(self) -> "ChatFormat":
@@ -111,12 +124,15 @@ class Runtime:
         if not config.mode:
             return None
         by_model = self._drafts and min(prompt) >= 0  # a draft model cannot read another model's embeddings
-        drafter = ModelDrafter(self._drafts, owner, pick) if self._drafts and by_model else NgramDrafter()
+        drafter: Drafter = ModelDrafter(self._drafts, owner, pick) if self._drafts and by_model else NgramDrafter()
+        if self._uses_own_drafter:
+            drafter = mtp.MtpDrafter(self._draft_count(config), pick)
         adaptive = config.mode is SpeculativeDecodingMode.ADAPTIVE
         return Speculator(drafter, self._draft_count(config), stats, adaptive=adaptive)
 
     def _draft_count(self, config: SpeculativeDecodingConfig) -> int:
-        return config.num_draft_tokens or (ModelDrafter if self._drafts else NgramDrafter).default_count
+        by_model = self._drafts or self._uses_own_drafter
+        return config.num_draft_tokens or (ModelDrafter if by_model else NgramDrafter).default_count
 
     def check_ids(self, ids: list[int]) -> None:
         """Against the model's vocabulary, which may be padded beyond the tokenizer's."""

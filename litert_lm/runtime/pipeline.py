@@ -9,6 +9,8 @@ import numpy as np
 
 from litert_lm.backends.executor import PICKED, Executor, PendingPicks, Pick, Picked, Span
 from litert_lm.backends.sampling import pick_token
+from litert_lm.graph import Graph
+from litert_lm.runtime import mtp
 from litert_lm.runtime.options import RuntimeOptions
 from litert_lm.runtime.request import Embedded, Request
 from litert_lm.runtime.slots import Slots
@@ -34,6 +36,7 @@ class Pipeline:
         ahead = options.feed_picks and not self._reads_logits and not self._one_row_a_slot
         self.depth = min(options.run_ahead or executor.max_pending, executor.max_pending) if ahead else 1
         self.unread: deque[tuple[PendingPicks, list[_Share], np.ndarray | None]] = deque()
+        self.drafter: Graph | None = None  # the file's own, once it is loaded
         self.involved: Sequence[Request] = ()  # whose work is being done, and so whose failure an exception is
 
     def prefill(self, requests: list[Request]) -> None:
@@ -63,6 +66,7 @@ class Pipeline:
         """One step with logits. The requests are of one kind."""
         self.involved = batch
         spans, shares, masked = [], [], False
+        wants_activations = self.drafter is not None and mtp.draft(self._executor, self.drafter, batch)
         for request in batch:
             position = request.cursor
             drafts: Sequence[int] = ()
@@ -74,7 +78,7 @@ class Pipeline:
             shares.append((request, request.epoch, position, drafts))
             masked |= request.mask is not None
             self._advance(request, 1 + len(drafts))
-        self._executor.forward(spans, logits=True, variant=batch[0].variant)
+        self._executor.forward(spans, logits=True, variant=batch[0].variant, activations=wants_activations)
         if masked:  # the next mask needs the last token, which is read while the step just queued runs
             self.drain()
             self.involved = batch
@@ -93,6 +97,8 @@ class Pipeline:
             self.unread.append((_pick_on_host(logits, picks, shares).copy, shares, logits))
         else:
             self.unread.append((self._executor.pick(picks), shares, logits))
+        if wants_activations:
+            mtp.hand_out(self._executor.read_activations(), batch, spans)
         self.involved = ()
 
     def read(self) -> None:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
 from litert_lm.backends.executor import Pick
+from litert_lm.runtime.mtp import MtpDrafter
 from litert_lm.runtime.picking import Picker
 from litert_lm.runtime.request import Owner, Request
 
@@ -96,6 +97,7 @@ class Speculator:
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self._drafter = drafter
+        self.mtp = drafter if isinstance(drafter, MtpDrafter) else None
         self._count = count
         self._stats = stats
         self._adaptive = adaptive
@@ -116,7 +118,10 @@ class Speculator:
             self._stats.steps += 1
             self._stats.drafted += drafted
             self._stats.accepted += accepted
-        self.wanted = (not self._adaptive or self._can_afford(drafted, accepted)) and self._drafter.has_guess(tokens)
+        affordable = not self._adaptive or self._can_afford(drafted, accepted)
+        # A step that only fetched activations for the drafter is wasted unless drafts follow.
+        primed = self.mtp is not None and not drafted and self.mtp.activations_for(tokens) is not None
+        self.wanted = (affordable or primed) and self._drafter.has_guess(tokens)
 
     def _can_afford(self, drafted: int, accepted: int) -> bool:
         """Keeps account of the time saved against plain steps, as measured on this request."""

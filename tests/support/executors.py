@@ -42,7 +42,7 @@ class StrictExecutor(CpuExecutor):
         overwritten = self._has_ring and start and high_water - start > RING_SLACK
         return super().can_resume(start, high_water) and not overwritten
 
-    def forward(self, spans, *, logits, variant=None):
+    def forward(self, spans, *, logits, **keywords):
         assert 0 < sum(len(span.tokens) for span in spans) <= (self.max_logit_rows if logits else self.max_rows)
         assert len({span.slot for span in spans}) == len(spans)
         assert len({span.embeddings is None for span in spans}) == 1
@@ -52,7 +52,7 @@ class StrictExecutor(CpuExecutor):
             assert self.can_resume(span.start, self._high_water[span.slot])
             assert len(span.tokens) == 1 or not self.graph.goes_row_by_row
             self._high_water[span.slot] = max(end, self._high_water[span.slot] if span.start else 0)
-        super().forward(spans, logits=logits, variant=variant)
+        super().forward(spans, logits=logits, **keywords)
         self._note("decode" if logits else "prefill", spans)
 
     def pick(self, picks):
@@ -93,7 +93,7 @@ class StrictExecutor(CpuExecutor):
         self._note("forget")
         super().forget(variant)
 
-    def prepare(self, rows, *, logits):
+    def prepare(self, rows, *, logits, **keywords):
         self._note("prepare", (rows, logits))
 
     def wait(self):

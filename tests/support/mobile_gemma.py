@@ -2,6 +2,7 @@
 
 It has int2 and int4 embedders, static int8 activations that saturate, shared int8 caches behind `cache_update` and
 `runtime_bmm`, a window made from `input_pos`, a magic context, no ExecutorMetadata, and TFLiteWeights sections.
+Its MTP drafter attends to the last two caches.
 """
 
 import functools
@@ -10,12 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from litert_lm.loading.litertlm.container import DECODER, Kind, Section
+from litert_lm.loading.litertlm.container import DECODER, DRAFTER, Kind, Section
 from tests.support import tflite as tf
 from tests.support.models import FIXTURES
 from tests.support.tflite import Subgraph, Tensor, constant, f32, i32, u8
 
 REFERENCE = FIXTURES / "mobile-gemma.json"
+DRAFTER_REFERENCE = FIXTURES / "mobile-gemma-drafter.json"
 _KEY_SCALE, _VALUE_SCALE = 0.008, 0.02
 
 
@@ -37,6 +39,8 @@ class Shapes(NamedTuple):
     context: int = 263
     prefill_rows: tuple[int, ...] = (8,)
     flattens_mask: bool = True  # which puts multiples of the magic length in the graph
+    drafter_width: int = 32
+    choices: tuple[int, ...] = ()  # if any, the only likely tokens, so that even a random drafter is often right
 
 
 def _random(name):
@@ -156,12 +160,16 @@ def _gated(g, gate, other):
     return g.binary("MUL", g.op("GELU", [gate], gate.shape, {0: u8(1)}), other)
 
 
-def _write_cache(g, shapes, layer, keys, values, parameters, starts):
-    (_, _, heads, size), context = keys.shape, shapes.context
-    old = {
+def _cache_inputs(shapes, layer):
+    heads, size, context = shapes.cache_heads, shapes.layers[layer].head_size, shapes.context
+    return {
         f"kv_cache_k_{layer}": Tensor((1, heads, context, size), "INT8", _KEY_SCALE),
         f"kv_cache_v_{layer}": Tensor((1, heads, size, context), "INT8", _VALUE_SCALE),
     }
+
+
+def _write_cache(g, shapes, layer, keys, values, parameters, starts):
+    (_, _, heads, size), context, old = keys.shape, shapes.context, _cache_inputs(shapes, layer)
     operands = [_heads_first(g, keys), _heads_first(g, values), parameters, *old.values(), *starts]
     sizes = {"cache_size": context, "head_size": size, "kv_cache_batch_size": heads}
     new = g.composite("odml.cache_update", operands, _cache_update, **sizes, scale_k=_KEY_SCALE, scale_v=_VALUE_SCALE)
@@ -178,7 +186,14 @@ def _per_layer_inputs(g, shapes, x):
     return [g.reshape(g.narrow(mixed, layer, 1, 2), 1, rows, shapes.per_layer) for layer in range(count)]
 
 
-def _decoder(shapes, rows):
+def _logits(g, shapes, x, head):
+    logits = g.op("FULLY_CONNECTED", [x, head, None], (*x.shape[:2], shapes.vocabulary), {2: u8(1), 3: u8(1)})
+    if not shapes.choices:
+        return logits
+    return g.binary("ADD", logits, np.where(np.isin(np.arange(shapes.vocabulary), shapes.choices), f32(0), f32(-100)))
+
+
+def _decoder(shapes, rows, prefills=False):
     g, width = Subgraph(), shapes.width
     x = g.input("embeddings", Tensor((1, rows, width)))
     input_pos = g.input("input_pos", Tensor((rows,), "INT32"))
@@ -198,7 +213,7 @@ def _decoder(shapes, rows):
         if owner == layer:
             keys = _rope(g, heads("k", shapes.cache_heads, 0.4), *waves[size, is_local])
             caches[layer] = _write_cache(g, shapes, layer, keys, heads("v", shapes.cache_heads, 1), parameters, starts)
-        if rows > 1 and layer == max(each.owner for each in shapes.layers):
+        if prefills and layer == max(each.owner for each in shapes.layers):
             return g  # prefill stops at the last cache write
         queries = _rope(g, heads("q", shapes.heads, 0.6), *waves[size, is_local])
         mixed = _attend(g, shapes, queries, caches[owner], masks[is_local], parameters, is_local)
@@ -210,9 +225,32 @@ def _decoder(shapes, rows):
         hidden = _gated(g, _project(g, x, f"{layer}.extra_gate", shapes.per_layer, 8), extras[layer])
         x = g.binary("ADD", x, _norm(g, _project(g, hidden, f"{layer}.extra", width, 8), f"{layer}.mixed", 0.4))
     g.outputs["activations"] = x = _norm(g, x, "final")
-    head = _weight("head", shapes.vocabulary, width, 2, 3.0)
-    logits = g.op("FULLY_CONNECTED", [x, head, None], (1, 1, shapes.vocabulary), {2: u8(1), 3: u8(1)})
+    logits = _logits(g, shapes, x, _weight("head", shapes.vocabulary, width, 2, 3.0))
     g.outputs["logits"] = g.binary("MUL", g.op("TANH", [g.binary("MUL", logits, 1 / 30)], logits.shape), 30.0)
+    return g
+
+
+def drafter(shapes):
+    g, width = Subgraph(), shapes.drafter_width
+    x = _project(g, g.input("activations", Tensor((1, 1, 2 * shapes.width))), "drafter.in", width, 8)
+    input_pos = g.input("input_pos", Tensor((1,), "INT32"))
+    parameters, masks = g.input("param_tensor", Tensor((1, 1, 1, 7), "INT32")), _masks(g, shapes, input_pos)
+    positions = g.op("CAST", [g.reshape(input_pos, 1, 1, 1, 1)], Tensor((1, 1, 1, 1)))
+    for size, is_local, owner in shapes.layers[-2:]:
+        name, caches = f"drafter.{owner}", _cache_inputs(shapes, owner)
+        g.inputs |= caches
+        queries = _project(g, _norm(g, x, f"{name}.input"), f"{name}.q", shapes.heads * size, 4)
+        queries = _norm(g, g.reshape(queries, 1, 1, shapes.heads, size), f"{name}.q_norm", 0.6)
+        queries = _rope(g, queries, *_waves(g, positions, size, is_local))
+        mixed = _attend(g, shapes, queries, list(caches.values()), masks[is_local], parameters, is_local)
+        x = g.binary("ADD", x, _norm(g, _project(g, mixed, f"{name}.o", width, 4), f"{name}.attended", 0.4))
+        normed = _norm(g, x, f"{name}.mlp")
+        hidden = _gated(g, *(_project(g, normed, f"{name}.{half}", shapes.hidden, 4) for half in ("gate", "up")))
+        x = g.binary("ADD", x, _norm(g, _project(g, hidden, f"{name}.down", width, 4), f"{name}.fed", 0.4))
+    x = _norm(g, x, "drafter.final")
+    g.outputs["logits"] = _logits(g, shapes, x, _weight("drafter.head", shapes.vocabulary, width, 4))
+    # Without the factor, a tenth of these would lie just between two codes of the next step's input.
+    g.outputs["projected_activations"] = g.binary("MUL", _project(g, x, "drafter.out", shapes.width, 8), 1.0371)
     return g
 
 
@@ -227,19 +265,25 @@ def _embedder(vocabulary, count, bits, shape):
     return g
 
 
-def sections(tokenizer, shapes=Shapes()):  # noqa: B008
-    """`tokenizer` is a section in which 2 is the start token and 1 the stop token."""
-    count, prefills = len(shapes.layers), {f"prefill_{rows}": _decoder(shapes, rows) for rows in shapes.prefill_rows}
-    graphs = {
+def graphs(shapes):
+    """By role, then by signature."""
+    count = len(shapes.layers)
+    prefills = {f"prefill_{rows}": _decoder(shapes, rows, prefills=True) for rows in shapes.prefill_rows}
+    return {
         "tf_lite_embedder": {"embedder": _embedder(shapes.vocabulary, 1, 2, (1, 1, shapes.width))},
         "tf_lite_per_layer_embedder": {
             "per_layer_embedder": _embedder(shapes.vocabulary, count, 4, (1, 1, count, shapes.per_layer))
         },
-        DECODER: {"decode": _decoder(shapes, 1), **prefills},
+        DECODER: {"decode": _decoder(shapes, 1), "verify": _decoder(shapes, 4), **prefills},
+        DRAFTER: {"mtp_drafter": drafter(shapes)},
     }
+
+
+def sections(tokenizer, shapes=Shapes()):  # noqa: B008
+    """`tokenizer` is a section in which 2 is the start token and 1 the stop token."""
     tokens = {"start_token": {"token_ids": {"ids": [2]}}, "stop_tokens": [{"token_ids": {"ids": [1]}}]}
     found = [tf.metadata_section(**tokens), tokenizer]
-    for role, signatures in graphs.items():
+    for role, signatures in graphs(shapes).items():
         weights = bytearray()
         found += [
             tf.graph_section(tf.tflite(signatures, weights), role),

@@ -27,38 +27,44 @@ class CpuExecutor(Executor):
         self._window = options.ring_caches and min((cache.window for cache in graph.caches if cache.window), default=0)
         self._matrices = Matrices(graph, options)
         self.device_info = DeviceInfo(platform.machine(), "cpu", self._matrices.api)
-        self._plans: dict[tuple[Graph, bool, bool], Plan] = {}
+        self._plans: dict[tuple[Graph, bool, bool, bool], Plan] = {}
         self._slots: list[Slot] = []
         self._spans: Sequence[Span] = ()
         self._logits: np.ndarray = np.empty(0)
+        self._activations: np.ndarray = np.empty(0)
         self.resize_slots(1)
         self._plan(graph, True, False)
 
-    def _plan(self, graph: Graph, logits: bool, embeddings_given: bool) -> Plan:
+    def _plan(self, graph: Graph, logits: bool, embeddings_given: bool, activations: bool = False) -> Plan:
         embeddings_given |= graph.needs_input
-        embeddings_given = embeddings_given or (graph.embeddings is not None and not graph.embeddings.inputs)
-        key = graph, logits, embeddings_given
+        key = graph, logits, embeddings_given, activations
         if key not in self._plans:
-            self._plans[key] = Plan(graph, self._matrices, logits=logits, embeddings_given=embeddings_given)
+            self._plans[key] = Plan(
+                graph, self._matrices, logits=logits, embeddings_given=embeddings_given, activations=activations
+            )
         return self._plans[key]
 
-    def prepare(self, rows: int, *, logits: bool) -> None:
-        self._plan(self.graph, logits, False)
+    def prepare(self, rows: int, *, logits: bool, variant: Graph | None = None, activations: bool = False) -> None:
+        self._plan(variant or self.graph, logits, False, activations)
         # Loading is over. glibc would keep what it freed for good, which is 80 MB after a large tokenizer.
         if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
             trim(0)
 
-    def forward(self, spans: Sequence[Span], *, logits: bool, variant: Graph | None = None) -> None:
+    def forward(
+        self, spans: Sequence[Span], *, logits: bool, variant: Graph | None = None, activations: bool = False
+    ) -> None:
         graph = variant or self.graph
-        plan = self._plan(graph, logits, spans[0].embeddings is not None)
+        plan = self._plan(graph, logits, spans[0].embeddings is not None, activations)
         step = Step(spans, self._slots, self._matrices.workers)
         # Overflow is no fault in itself (a sigmoid's exp has it), and `pick` reports logits that are not finite.
         with self._matrices.blas_threads(), np.errstate(all="ignore"):
-            output = plan.run(step)
+            results = plan.run(step)
         step.commit_states()
-        if output is not None:
+        if logits:
             self._spans = spans
-            self._logits = step.for_every_row(output).reshape(-1, graph.output.size)
+            self._logits = step.for_every_row(results[0]).reshape(-1, graph.output.size)
+        if activations:
+            self._activations = step.for_every_row(results[1]).reshape(len(self._logits), -1)
 
     def pick(self, picks: Sequence[Pick]) -> PendingPicks:
         rows = [(self._slots[span.slot], span.start + at) for span in self._spans for at in range(len(span.tokens))]
@@ -70,6 +76,9 @@ class CpuExecutor(Executor):
 
     def read_logits(self) -> np.ndarray:
         return self._logits.astype(np.float32)
+
+    def read_activations(self) -> np.ndarray:
+        return self._activations.astype(np.float32)
 
     def _empty_slot(self) -> Slot:
         return Slot({cache: LayerCache(cache, self.options) for cache in self.graph.caches})

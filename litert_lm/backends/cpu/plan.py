@@ -61,7 +61,7 @@ class Step:
             slot.caches[cache].write(span.start, keys[rows], values[rows])
         return _NOTHING
 
-    def attend(self, queries: np.ndarray, written: np.ndarray, *, op: ops.Attention) -> np.ndarray:
+    def attend(self, queries: np.ndarray, *written: np.ndarray, op: ops.Attention) -> np.ndarray:
         queries = self.for_every_row(queries)
         output = np.empty(queries.shape, np.float32)
         for slot, span, rows in self._parts:
@@ -92,15 +92,17 @@ class Step:
 
 
 class Plan:
-    def __init__(self, graph: Graph, matrices: Matrices, *, logits: bool, embeddings_given: bool) -> None:
-        values = graph.schedule(output=logits, embeddings_given=embeddings_given)
+    def __init__(
+        self, graph: Graph, matrices: Matrices, *, logits: bool, embeddings_given: bool, activations: bool
+    ) -> None:
+        values = graph.schedule(output=logits, embeddings_given=embeddings_given, activations=activations)
         given = graph.embeddings if embeddings_given else None
         places = {value: place for place, value in enumerate(values, 1)}  # place 0 holds the step
-        self._output = places[graph.output] if logits else None
+        self._results = [places[value] for value in graph.results(output=logits, activations=activations)]
         sources = {value: [] if value is given else [places[each] for each in value.inputs] for value in values}
         dead: dict[Value, list[int]] = {value: [] for value in values}
         for place, last_user in {place: value for value in values for place in sources[value]}.items():
-            if place != self._output:
+            if place not in self._results:
                 dead[last_user].append(place)
         self._calls = []
         for value in values:
@@ -109,7 +111,8 @@ class Plan:
             inputs = [0] * bool(method) + sources[value]
             self._calls.append((function, inputs, np.dtype(value.dtype.value), dead[value]))
 
-    def run(self, step: Step) -> np.ndarray | None:
+    def run(self, step: Step) -> list[np.ndarray]:
+        """The logits, then the activations, as far as they were asked for."""
         held: list = [step]
         get = held.__getitem__
         for function, inputs, dtype, dead in self._calls:
@@ -117,7 +120,7 @@ class Plan:
             held.append(result if result.dtype is dtype else result.astype(dtype, copy=False))
             for place in dead:
                 held[place] = None
-        return held[self._output] if self._output else None
+        return [held[place] for place in self._results]
 
 
 def _method_for(op: ops.Op) -> Callable[..., np.ndarray] | None:

@@ -32,6 +32,7 @@ class Step:
     embeddings: Any
     gathered: dict[Weight, Any]
     logits: Any
+    activations: Any
     sampler: Sampler | None
 
 
@@ -51,7 +52,7 @@ class Compiler:
         step_rows = Storage(device.buffer(16 * MAX_ROWS, uniform=True))
         self.resources = Resources(tiler, WeightStore(device, options), slots, step_rows, cache, host_tables)
         self._arena = Arena(device)
-        self._patterns: dict[Graph, Patterns] = {}
+        self._patterns: dict[tuple[Graph, bool], Patterns] = {}
         self._steps: dict[StepKind, Step] = {}
 
     def _is_worth_tuning(self) -> bool:
@@ -67,12 +68,14 @@ class Compiler:
         spans: int = 1,
         given: bool = False,
         variant: Graph | None = None,
+        activations: bool = False,
     ) -> Step:
         """The step for so many rows, none at or past position `end`."""
         graph = variant or self._graph
         rows = next(count for count in self.row_counts if count >= rows)
         given = given or graph.needs_input
-        kind = StepKind(graph, rows, self.resources.tiler.reach(end), logits, spans == 1 and rows > FEW_ROWS, given)
+        one_span = spans == 1 and rows > FEW_ROWS
+        kind = StepKind(graph, rows, self.resources.tiler.reach(end), logits, one_span, given, activations)
         if kind not in self._steps:
             self._steps[kind] = self._compile(kind)
         return self._steps[kind]
@@ -82,20 +85,21 @@ class Compiler:
             lowering = self._lower(kind)
         except RecursionError:
             raise UnsupportedModelError("The model's ops nest too deeply for the GPU; use Backend.CPU().") from None
-        ends = lowering.embeddings, lowering.output
+        ends = lowering.embeddings, lowering.output, lowering.activations
         own = [memory for memory in (*ends, *lowering.gathered.values()) if isinstance(memory, Scratch)]
         program = Program(self._arena, lowering.dispatches, kind.rows, own, self._options.compile_threads)
-        embeddings, logits = (memory and program.buffer(memory) for memory in ends)
+        embeddings, logits, activations = (memory and program.buffer(memory) for memory in ends)
         gathered = {table: program.buffer(memory) for table, memory in lowering.gathered.items()}
         sampler = Sampler(self._arena, self.resources, logits, kind.rows, kind.graph.output.size) if logits else None
-        return Step(program, embeddings, gathered, logits, sampler)
+        return Step(program, embeddings, gathered, logits, activations, sampler)
 
     def _lower(self, kind: StepKind) -> Lowering:
         graph, weights = kind.graph, self.resources.weights
-        if graph not in self._patterns:
-            fuse = self._options.fuse
-            self._patterns[graph] = Patterns(graph, fuse=fuse, base=self._graph, rows_that_fit=weights.rows_that_fit)
-        lower = functools.partial(Lowering, kind, self._patterns[graph], self.resources)
+        if (key := (graph, kind.activations)) not in self._patterns:
+            self._patterns[key] = Patterns(
+                *key, fuse=self._options.fuse, base=self._graph, rows_that_fit=weights.rows_that_fit
+            )
+        lower = functools.partial(Lowering, kind, self._patterns[key], self.resources)
         # Decoding and long prompts are where the time goes.
         if self._tuner and graph is self._graph and kind.rows in (1, self.row_counts[-1]):
             return self._tuner.lower(lower, weights.finish_uploads)
@@ -117,7 +121,7 @@ class Compiler:
 
     def forget(self, variant: Graph) -> None:
         self._steps = {kind: step for kind, step in self._steps.items() if kind.graph is not variant}
-        self._patterns.pop(variant, None)
+        self._patterns = {key: patterns for key, patterns in self._patterns.items() if key[0] is not variant}
         self.resources.weights.release(set(variant.weights) - set(self._graph.weights))
 
     def close(self) -> None:

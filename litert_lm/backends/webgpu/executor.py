@@ -107,14 +107,17 @@ class WebGpuExecutor(Executor):
             raise
 
     @_typed_errors
-    def prepare(self, rows: int, *, logits: bool) -> None:
-        self.compiler.step(min(rows, self.max_logit_rows if logits else self.max_rows), logits=logits)
+    def prepare(self, rows: int, *, logits: bool, variant: Graph | None = None, activations: bool = False) -> None:
+        rows = min(rows, self.max_logit_rows if logits else self.max_rows)
+        self.compiler.step(rows, logits=logits, variant=variant, activations=activations)
 
     def dispatch_count(self, rows: int, *, logits: bool) -> int:
         return len(self.compiler.step(rows, logits=logits).program.dispatches)
 
     @_typed_errors
-    def forward(self, spans: Sequence[Span], *, logits: bool, variant: Graph | None = None) -> None:
+    def forward(
+        self, spans: Sequence[Span], *, logits: bool, variant: Graph | None = None, activations: bool = False
+    ) -> None:
         self._submit()  # it would see this step's uploads
         table, end = [], 0
         for slot, start, tokens, _, visible in spans:
@@ -127,7 +130,9 @@ class WebGpuExecutor(Executor):
                 at = 4 * (slot * self.slots.history_stride + start + skipped)
                 self.device.write(self.slots.history.buffer, np.array(tokens[skipped:], np.int32), at)
         rows, given = len(table), spans[0].embeddings is not None
-        step = self.compiler.step(rows, logits=logits, end=end, spans=len(spans), given=given, variant=variant)
+        step = self.compiler.step(
+            rows, logits=logits, end=end, spans=len(spans), given=given, variant=variant, activations=activations
+        )
         self._weights.finish_uploads()
         self.device.write(self.compiler.resources.step_rows.buffer, b"".join(table))
         if given:
@@ -178,12 +183,20 @@ class WebGpuExecutor(Executor):
 
         return result
 
-    @_typed_errors
     def read_logits(self) -> np.ndarray:
         assert self._last_logits
         step, rows = self._last_logits
+        return self._read(step.logits, rows, self.graph.output.size)
+
+    def read_activations(self) -> np.ndarray:
+        assert self._last_logits and self.graph.activations
+        step, rows = self._last_logits
+        return self._read(step.activations, rows, self.graph.activations.size)
+
+    @_typed_errors
+    def _read(self, buffer: object, rows: int, size: int) -> np.ndarray:
         self._submit()
-        return self.device.read(step.logits, 4 * rows * self.graph.output.size).view(np.float32).reshape(rows, -1)
+        return self.device.read(buffer, 4 * rows * size).view(np.float32).reshape(rows, size)
 
     @_typed_errors
     def resize_slots(self, count: int) -> None:

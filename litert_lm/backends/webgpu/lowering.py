@@ -28,6 +28,7 @@ class StepKind(NamedTuple):
     logits: bool
     one_span: bool
     embeddings_given: bool
+    activations: bool
 
 
 @dataclass(frozen=True)
@@ -61,12 +62,15 @@ class Lowering:
         self.embeddings: Scratch | None = None
         self.gathered: dict[Weight, Scratch] = {}  # the host fills these with each row's token's entry
         self.output: Storage | Scratch | None = None
+        self.activations: Storage | Scratch | None = None
 
         graph = kind.graph
         if kind.embeddings_given:
             assert graph.embeddings
             self.embeddings = self.allocate(unreshaped(graph.embeddings))
-        values = graph.schedule(output=kind.logits, embeddings_given=kind.embeddings_given)
+        values = graph.schedule(
+            output=kind.logits, embeddings_given=kind.embeddings_given, activations=kind.activations
+        )
         lowered = set()
         for value in values:
             if isinstance(value.op, ops.Linear):
@@ -83,6 +87,8 @@ class Lowering:
                 attention.lower_write(self, value)
         if kind.logits:
             self.output = self.dense(graph.output)
+        if kind.activations and graph.activations:
+            self.activations = self.dense(graph.activations)
         # Every read of a state comes before any write.
         for write in graph.state_writes:
             self.view(write.inputs[0])

@@ -90,11 +90,14 @@ class Product:
 
 
 class Patterns:
-    def __init__(self, graph: Graph, *, fuse: bool, base: Graph, rows_that_fit: Callable[[Format], int]) -> None:
-        """`base` is the graph that this one is a variant of, or the same."""
+    def __init__(
+        self, graph: Graph, activations: bool, *, fuse: bool, base: Graph, rows_that_fit: Callable[[Format], int]
+    ) -> None:
+        """`base` is the graph that this one is a variant of, or the same. `activations` says if those are read."""
         self.fuse = fuse
         self.users: dict[Value, list[Value | None]] = collections.defaultdict(list)  # None is the caller
-        self.users[unreshaped(graph.output)].append(None)
+        for result in graph.results(output=True, activations=activations):
+            self.users[unreshaped(result)].append(None)
         for value in graph.values:
             if not isinstance(value.op, ops.Reshape):
                 for source in operands(value):

@@ -7,7 +7,7 @@ from litert_lm.graph import Graph
 from litert_lm.loading.description import Description
 from litert_lm.loading.files import map_file
 from litert_lm.loading.litertlm import metadata
-from litert_lm.loading.litertlm.container import DECODER, Container, Kind, blaming
+from litert_lm.loading.litertlm.container import DECODER, DRAFTER, Container, Kind, blaming
 from litert_lm.loading.litertlm.decoder import Decoder
 from litert_lm.loading.litertlm.description import describe
 from litert_lm.loading.model import GraphOptions, Model
@@ -37,12 +37,18 @@ def read_litertlm(data: memoryview, path: Path) -> Model:
         with blaming(path):
             return decoder.load_graph(options)
 
+    def load_drafter(graph: Graph) -> Graph:
+        from litert_lm.loading.litertlm.drafter import drafter_graph
+
+        return drafter_graph(container, decoder, graph)
+
     def load_tokenizer() -> Tokenizer:
         with blaming(path):
             return metadata.load_tokenizer(tokenizer_section)
 
     text, sampler = metadata.text_metadata(llm), metadata.sampler_defaults(llm)
-    return Model(path, load_graph, load_tokenizer, text, max_context, sampler, backends)
+    drafter = load_drafter if container.find(Kind.GRAPH, DRAFTER) else None
+    return Model(path, load_graph, load_tokenizer, text, max_context, sampler, backends, load_drafter=drafter)
 
 
 def _backends(container: Container) -> tuple[str, ...]:

@@ -12,6 +12,7 @@ from litert_lm.loading.tflite.schema import TfliteModel
 
 MAGIC = b"LITERTLM"
 DECODER = "tf_lite_prefill_decode"
+DRAFTER = "tf_lite_mtp_drafter"
 ARTISAN = "tf_lite_artisan_text_decoder"
 _PREAMBLE = struct.Struct("<8s3I4xQ")  # magic, version, the end of the header
 _MAX_ITEMS = 256

@@ -15,7 +15,7 @@ from litert_lm.errors import ModelFormatError, UnsupportedModelError
 from litert_lm.graph import DType, Graph, State, Value, build, ops
 from litert_lm.graph.ops import Shape
 from litert_lm.loading.litertlm import metadata
-from litert_lm.loading.litertlm.container import ARTISAN, DECODER, Container, Kind
+from litert_lm.loading.litertlm.container import ARTISAN, DECODER, DRAFTER, Container, Kind
 from litert_lm.loading.model import GraphOptions
 from litert_lm.loading.tflite.flatbuffer import require
 from litert_lm.loading.tflite.importer import Importer
@@ -87,12 +87,14 @@ class Decoder:
 
     def _graph(self, lifted: bool, context: int) -> Graph:
         importer = Importer(None if context == self.stored_context else (self.stored_context, context))
-        states = {name: State(importer.context.shape(self._inputs[name])) for name in self._state_outputs}
+        states = {name: State(importer.context.shape(self._inputs[name]), name) for name in self._state_outputs}
         token, position = build.token(), build.position()
         with np.errstate(all="ignore"):  # a damaged constant may overflow; the logits then say so
             inputs = {
-                name: build.state_read(states[name]) if name in states else self._feed(name, importer, token, position)
-                for name in self._inputs
+                name: build.state_read(states[name])
+                if name in states
+                else self.feed(name, tensor, importer, token, position)
+                for name, tensor in self._inputs.items()
             }
             outputs = importer.call(self._signature, inputs)
             if "logits" not in outputs:
@@ -103,12 +105,13 @@ class Decoder:
                 build.state_write(state, outputs[self._state_outputs[name]]) for name, state in states.items()
             )
             embeddings = unshaped(inputs["embeddings"]) if "embeddings" in inputs else None
-            graph = Graph(build.reshape(logits, [logits.size]), embeddings, writes)
+            activations = outputs.get("activations") if self._container.find(Kind.GRAPH, DRAFTER) else None
+            graph = Graph(build.reshape(logits, [logits.size]), embeddings, writes, activations)
             graph = lift(graph, context) if lifted else graph
         return graph if embeddings else replace(graph, embeddings=_inline_embeddings(graph))
 
-    def _feed(self, name: str, importer: Importer, token: Value, position: Value) -> Value:
-        tensor = self._inputs[name]
+    def feed(self, name: str, tensor: Tensor, importer: Importer, token: Value, position: Value) -> Value:
+        """What Google's runtime would give an input that is not a state."""
         shape = importer.context.shape(tensor)
         if name in _TOKENS + _POSITIONS:
             if tensor.size != 1:

@@ -5,7 +5,7 @@ from typing import Any
 from litert_lm.errors import UnsupportedModelError
 from litert_lm.loading.description import Description
 from litert_lm.loading.litertlm import metadata
-from litert_lm.loading.litertlm.container import ARTISAN, DECODER, Container, Kind, Section
+from litert_lm.loading.litertlm.container import ARTISAN, DECODER, DRAFTER, Container, Kind, Section
 from litert_lm.loading.litertlm.decoder import Decoder, is_magic
 from litert_lm.loading.tflite.schema import Signature, TfliteModel
 
@@ -48,7 +48,7 @@ def describe(container: Container) -> Description:
         sampler=metadata.sampler_defaults(llm),
         thinks=llm.supports_thinking,
         calls_tools=llm.supports_function_calling,
-        has_drafter=bool(container.find(Kind.GRAPH, "tf_lite_mtp_drafter")),
+        has_drafter=bool(container.find(Kind.GRAPH, DRAFTER)),
         min_runtime_version=llm.min_runtime_version or None,
         vision_budget=_vision_budget(llm.llm_model_type),
         vision_lengths=sorted({shape[-2] for shape in features}) if "vision" in backends else None,

@@ -100,7 +100,9 @@ def lower(lowering: Lowering, value: Value) -> None:
     assert isinstance(op, ops.Attention)
     kind, tiler, layout = lowering.kind, lowering.resources.tiler, lowering.resources.slots.layouts[op.cache]
     query_heads = value.shape[0]
-    heads = {"queries": value.inputs[0]} | _unwritten(lowering, value.inputs[1])
+    heads = {"queries": value.inputs[0]}
+    for write in value.inputs[1:]:
+        heads |= _unwritten(lowering, write)
     parts: tuple[Part, ...] = ()
     if kind.rows == 1 and lowering.patterns.fuse:
         parts, memory = _parts(lowering, op.cache, heads)

@@ -137,10 +137,14 @@ def _dispatch(
     return Dispatch(label, program, memory, grid, rows_per_group, count, shard.nbytes, operations)
 
 
+def _is_for_the_host(lowering: Lowering, op: ops.Embed, lookup: Value) -> bool:
+    """The host looks up only the row's token. A drafter asks the same table for another."""
+    return op.table in lowering.resources.host_tables and isinstance(operands(lookup)[0].op, ops.Token)
+
+
 def lower_embedding(lowering: Lowering, value: Value) -> bool:
     """Lowers a lookup, or a lookup times a number. Returns whether the value is one."""
-    host_tables = lowering.resources.host_tables
-    if isinstance(value.op, ops.Embed) and value.op.table in host_tables:
+    if isinstance(value.op, ops.Embed) and _is_for_the_host(lowering, value.op, value):
         lowering.views[value] = View(lowering.gathered.setdefault(value.op.table, Scratch(value.size)), value.size)
         return True
     lookup, scale = value, 1.0
@@ -152,7 +156,7 @@ def lower_embedding(lowering: Lowering, value: Value) -> bool:
                 and np.isfinite(number)
             ):
                 lookup, scale = candidate, number
-    if not isinstance(lookup.op, ops.Embed) or lookup.op.table in host_tables:
+    if not isinstance(lookup.op, ops.Embed) or _is_for_the_host(lowering, lookup.op, lookup):
         return False
 
     resources, table, (ids,) = lowering.resources, lookup.op.table, operands(lookup)

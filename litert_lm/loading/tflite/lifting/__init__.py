@@ -43,7 +43,10 @@ def lift(graph: Graph, context: int) -> Graph:
         new[old] = value
     output = new[graph.output]
     writes = _needed_writes(output, [new[write] for write in graph.state_writes])
-    return Graph(output, unshaped(new[graph.embeddings]) if graph.embeddings in new else None, writes)
+    embeddings, activations = (
+        unshaped(new[end]) if end in new else None for end in (graph.embeddings, graph.activations)
+    )
+    return Graph(output, embeddings, writes, activations)
 
 
 def _needed_writes(output: Value, writes: list[Value]) -> tuple[Value, ...]:

@@ -36,6 +36,7 @@ class _CacheView(NamedTuple):
     entry: Value  # [heads, size]: what the step writes
     axes: list[list[_Axis]]  # what each axis of the operand is made of
     factor: float
+    name: str  # the state's
 
 
 class _Scores(NamedTuple):
@@ -52,7 +53,7 @@ class AttentionLifter:
         self._context = context
         self._next_state = next_state
         self._positions: dict[int, Positions] = {}
-        self._entries: dict[tuple[Value, int], tuple[Value, int] | None] = {}
+        self._entries: dict[tuple[Value, int], tuple[Value, int, State] | None] = {}
         self._writes: dict[tuple[Value, Value, int | None], Value] = {}
 
     def attention(self, value: Value) -> Value | None:
@@ -76,7 +77,8 @@ class AttentionLifter:
             return None
         key = keys.entry, values.entry, scores.window
         if key not in self._writes:  # layers that share a cache share its write
-            self._writes[key] = build.cache_write(KvCache(heads, size, scores.window), keys.entry, values.entry)
+            cache = KvCache(heads, size, scores.window, (keys.name, values.name))
+            self._writes[key] = build.cache_write(cache, keys.entry, values.entry)
         queries = build.reshape(queries, (queries.size // size, size))
         mixed = build.attention(queries, self._writes[key], scale, scores.soft_cap)
         return build.reshape(mixed if values.factor == 1 else build.mul(mixed, values.factor), value.shape)
@@ -121,7 +123,7 @@ class AttentionLifter:
             self._entries[x, slots] = self._written_entry(x, slots)
         if not (written := self._entries[x, slots]):
             return None
-        entry, slot_axis = written
+        entry, slot_axis, state = written
         roles = ["head"] * (len(x.shape) - 2) + ["element"]
         roles.insert(slot_axis, "slot")
         axes: list[_Axis] | None = [_Axis(*pair) for pair in zip(roles, x.shape, strict=True) if pair[1] > 1]
@@ -130,10 +132,10 @@ class AttentionLifter:
         for step in reversed(steps):
             axes = axes and _rearrange(axes, step)
         groups = axes and _group(axes, operand.shape)
-        return _CacheView(entry, groups, factor) if groups else None
+        return _CacheView(entry, groups, factor, state.name) if groups else None
 
-    def _written_entry(self, updated: Value, slots: int) -> tuple[Value, int] | None:
-        """(entry, slot axis) if `updated` is a state with slot position % slots replaced, and is the next state."""
+    def _written_entry(self, updated: Value, slots: int) -> tuple[Value, int, State] | None:
+        """(entry, slot axis, state) if `updated` is the next state: the old with slot position % slots replaced."""
         if not isinstance(updated.op, ops.UpdateSlice | ops.Select) or len(updated.shape) < 2:
             return None
         old = unshaped(updated.inputs[0 if isinstance(updated.op, ops.UpdateSlice) else 2])
@@ -144,7 +146,7 @@ class AttentionLifter:
             entry = _sliced_in(updated, axis, positions) or _selected_in(updated, axis, positions)
             if entry and entry.size * slots == updated.size:
                 size = updated.shape[-2 if axis == len(updated.shape) - 1 else -1]
-                return build.reshape(entry, (entry.size // size, size)), axis
+                return build.reshape(entry, (entry.size // size, size)), axis, old.op.state
         return None
 
 
