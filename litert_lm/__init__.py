@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from litert_lm.loading.model_info import EmbeddingCapability, LlmCapability, ModelInfo, SupportedModalities
     from litert_lm.messages import Content, Contents, Message, Role, ToolCall, Usage
     from litert_lm.runtime import BenchmarkInfo
+    from litert_lm.runtime.attachments import AudioExecutorProperties, VisionExecutorProperties
     from litert_lm.session import Responses, Session
 
     AbstractBenchmark = Benchmark
@@ -45,6 +46,7 @@ _LAZY = {
     "loading.model_info": ["EmbeddingCapability", "LlmCapability", "ModelInfo", "SupportedModalities"],
     "messages": ["Content", "Contents", "Message", "Role", "ToolCall", "Usage"],
     "runtime": ["BenchmarkInfo"],
+    "runtime.attachments": ["AudioExecutorProperties", "VisionExecutorProperties"],
     "session": ["AbstractSession", "Responses", "Session"],
 }
 _HOMES = {name: module for module, names in _LAZY.items() for name in names}

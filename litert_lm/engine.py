@@ -4,19 +4,21 @@ import copy
 import os
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self, Unpack, overload
 
 from litert_lm.backends.executor import DeviceInfo
 from litert_lm.errors import InvalidArgumentError, UnsupportedError
 from litert_lm.runtime import Context, Runtime, TextStream
+from litert_lm.runtime.attachments import AudioExecutorProperties, VisionExecutorProperties
 from litert_lm.runtime.chunks import Chunks
 from litert_lm.runtime.stream import interleave
 from litert_lm.session import ReplyOptions, Session, decode_options
 from litert_lm.settings import (
     ActivationDataType,
     AdvancedSettings,
+    AudioExecutorSettings,
     Backend,
     BenchmarkParams,
     EngineSettings,
@@ -28,6 +30,7 @@ from litert_lm.settings import (
     SamplerConfig,
     SessionConfig,
     SpeculativeDecodingConfig,
+    VisionExecutorSettings,
 )
 from litert_lm.settings.checks import check_type
 from litert_lm.settings.decoding import with_speculation_flag
@@ -81,19 +84,13 @@ class Engine:
         max_cache_slots: int | None = None,
         input_prompt_as_hint: str = "",
     ) -> None:
-        _refuse("Images are not supported", vision_backend=vision_backend)
-        _refuse("Images are not supported", max_vision_tokens_per_image=max_vision_tokens_per_image)
-        _refuse("Audio is not supported", audio_backend=audio_backend)
         _refuse("YNNPACK is part of Google's CPU runtime", enable_ynnpack=enable_ynnpack)
         _refuse("This library has no debugger", enable_debugger=enable_debugger)
         check_type("lora_rank_config", lora_rank_config, LoraRankConfig)
-        if isinstance(backend, type):
-            warnings.warn(f"Pass an instance, Backend.{backend.__name__}(), not the class.", DeprecationWarning, 2)
-            backend = backend()
         assets = ModelAssets("" if isinstance(model_path, EngineSettings) else model_path)
         main = LlmExecutorSettings(
             assets,
-            backend,
+            _instance(backend),
             max_num_tokens=max_num_tokens,
             max_num_images=max_num_images,
             lora_rank=(lora_rank_config and lora_rank_config.lora_rank) or 0,
@@ -106,6 +103,11 @@ class Engine:
             speculative_decoding_config=with_speculation_flag(speculative_decoding_config, enable_speculative_decoding),
         )
         settings = EngineSettings(main, BenchmarkParams() if enable_benchmark else None)
+        if vision_backend is not None or max_vision_tokens_per_image is not None:
+            vision = VisionExecutorSettings(_instance(vision_backend), max_tokens_per_image=max_vision_tokens_per_image)
+            settings.vision_executor_settings = vision
+        if audio_backend is not None:
+            settings.audio_executor_settings = AudioExecutorSettings(_instance(audio_backend))
         if isinstance(model_path, EngineSettings):
             if settings != EngineSettings.create_default(assets):
                 raise InvalidArgumentError("Give an Engine either EngineSettings or keywords, not both.")
@@ -126,8 +128,9 @@ class Engine:
         self.lora_rank_config = lora_rank_config
         self.selected_signatures = selected_signatures
         self.enable_ynnpack, self.enable_debugger = enable_ynnpack, enable_debugger
-        self.vision_backend = self.audio_backend = self.max_vision_tokens_per_image = None
-        self.vision_executor_properties = self.audio_executor_properties = None
+        vision = settings.vision_executor_settings or VisionExecutorSettings()
+        self.vision_backend, self.max_vision_tokens_per_image = vision.encoder_backend, vision.max_tokens_per_image
+        self.audio_backend = (settings.audio_executor_settings or AudioExecutorSettings()).backend
 
     def __enter__(self) -> Self:
         return self
@@ -155,6 +158,16 @@ class Engine:
         return dict(unlifted_ops(self._runtime.graph))
 
     @property
+    def vision_executor_properties(self) -> VisionExecutorProperties | None:
+        """None if the model takes no images."""
+        return self._runtime.attachments.vision_properties()
+
+    @property
+    def audio_executor_properties(self) -> AudioExecutorProperties | None:
+        """None if the model takes no audio."""
+        return self._runtime.attachments.audio_properties()
+
+    @property
     def tokenizer(self) -> Tokenizer:
         return self._runtime.tokenizer
 
@@ -170,6 +183,8 @@ class Engine:
     def tokenize(self, text: str) -> list[int]:
         """Adds no start token."""
         self._runtime.check_open()
+        if not isinstance(text, str):
+            raise InvalidArgumentError(f"Only text can be tokenised, not {text!r:.80}.")
         return self.tokenizer.encode(text)
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
@@ -238,7 +253,9 @@ class Engine:
     ) -> Completion | list[Completion]:
         """Answers a user's message, or each of several as a batch, through the model's chat template."""
         template = self._open(config)
-        prompts = [self._encode(template, text) for text in ([prompt] if isinstance(prompt, str) else prompt)]
+        # A message is a mapping, whose keys are no prompts.
+        is_batch = isinstance(prompt, Iterable) and not isinstance(prompt, str | bytes | Mapping)
+        prompts = [self._encode(template, text) for text in (prompt if is_batch else [prompt])]
         places: dict[TextStream, tuple[int, Context]] = {}
         completions: dict[int, Completion] = {}
 
@@ -307,6 +324,13 @@ def _reply(context: Context, prompt: list[int], options: ReplyOptions) -> TextSt
     if context.config.apply_prompt_template and context.config.stop_token_ids is None:
         decoding = replace(decoding, stop_tokens={*decoding.stop_tokens, *context.runtime.chat_format.stop_tokens})
     return context.generate(prompt, decoding)
+
+
+def _instance(backend: Backend | type[Backend] | None) -> Backend | None:
+    if not isinstance(backend, type):
+        return backend
+    warnings.warn(f"Pass an instance, Backend.{backend.__name__}(), not the class.", DeprecationWarning, 3)
+    return backend()
 
 
 def _refuse(reason: str, **keyword: object) -> None:

@@ -84,7 +84,7 @@ class Text(Content):
 
 
 @dataclass
-class _MediaBytes(Content):
+class MediaBytes(Content):
     bytes: bytes
     kind: ClassVar[str]
 
@@ -93,7 +93,7 @@ class _MediaBytes(Content):
 
 
 @dataclass
-class _MediaFile(Content):
+class MediaFile(Content):
     absolute_path: str
     kind: ClassVar[str]
 
@@ -101,20 +101,23 @@ class _MediaFile(Content):
         return {"type": self.kind, "path": str(self.absolute_path)}
 
 
-class ImageBytes(_MediaBytes):
+class ImageBytes(MediaBytes):
     kind = "image"
 
 
-class ImageFile(_MediaFile):
+class ImageFile(MediaFile):
     kind = "image"
 
 
-class AudioBytes(_MediaBytes):
+class AudioBytes(MediaBytes):
     kind = "audio"
 
 
-class AudioFile(_MediaFile):
+class AudioFile(MediaFile):
     kind = "audio"
+
+
+Media: TypeAlias = MediaBytes | MediaFile
 
 
 @dataclass
@@ -175,7 +178,10 @@ def parse_part(item: Any) -> Content | None:
         case {"type": "image" | "audio" as kind, "path": path}:
             return ImageFile(path) if kind == "image" else AudioFile(path)
         case {"type": "image" | "audio" as kind, "blob": blob}:
-            return (ImageBytes if kind == "image" else AudioBytes)(base64.b64decode(blob))
+            try:
+                return (ImageBytes if kind == "image" else AudioBytes)(base64.b64decode(blob))
+            except (TypeError, ValueError):
+                raise InvalidArgumentError(f"The blob of an {kind} part must be a file's bytes in base64.") from None
         case {"type": "tool_response"}:
             return ToolResponse(item.get("name", ""), item.get("response"))
     return None

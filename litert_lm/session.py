@@ -9,6 +9,7 @@ from typing import Any, Self, TypeAlias, TypedDict, Unpack
 import numpy as np
 
 from litert_lm.errors import InvalidArgumentError
+from litert_lm.messages import Content, Media, Text
 from litert_lm.runtime import BenchmarkInfo, Context, DecodeOptions, TextStream
 from litert_lm.runtime.chunks import Chunks
 from litert_lm.runtime.request import Embedded
@@ -22,9 +23,10 @@ from litert_lm.settings import (
     SuppressTokensConfig,
 )
 from litert_lm.settings.checks import check_type
+from litert_lm.text.attachment import encode_tagged
 
-# Text, a token id, several ids, or [positions, width] embeddings.
-Input: TypeAlias = str | int | Sequence[int] | np.ndarray
+# Text, an image or a sound, a token id, several ids, or [positions, width] embeddings.
+Input: TypeAlias = str | Content | int | Sequence[int] | np.ndarray
 
 
 class ReplyOptions(TypedDict, total=False):
@@ -96,11 +98,14 @@ class Session:
     def speculation_stats(self) -> SpeculationStats:
         return copy.copy(self._context.speculation_stats)
 
-    def run_prefill(self, contents: str | Sequence[Input] | np.ndarray) -> None:
+    def run_prefill(self, contents: str | Content | Sequence[Input] | np.ndarray) -> None:
         """Appends each item, tokenised alone. It may return before the device has done the work."""
         context, start_ids = self._context, self._context.runtime.start_ids
         context.check_open()
-        items = [contents] if isinstance(contents, str | bytes | np.ndarray) else contents
+        items = [contents] if isinstance(contents, str | bytes | Content | np.ndarray) else list(contents)
+        if images := sum(isinstance(item, Media) and item.kind == "image" for item in items):
+            earlier = sum(isinstance(token, Embedded) and token.opens_image for token in context.tokens)
+            context.runtime.attachments.check_image_count(earlier + images)
         with context.tokenizing():
             tokens = [token for item in items for token in self._ids(item)]
             if not context.tokens and tokens[: len(start_ids)] == start_ids:
@@ -174,7 +179,10 @@ class Session:
         """Keeps the first `token_count` tokens."""
         if not 0 <= token_count <= self.token_count:
             raise InvalidArgumentError(f"Cannot rewind to {token_count} tokens: the session has {self.token_count}.")
-        self._restore(self._context.tokens[:token_count], False)
+        tokens = self._context.tokens[:token_count]
+        if tokens and isinstance(tokens[-1], Embedded) and tokens[-1].ahead:
+            raise InvalidArgumentError(f"Cannot rewind to {token_count} tokens: that is inside an image.")
+        self._restore(tokens, False)
 
     def cancel_process(self) -> None:
         """Ends the call in progress, from any thread. The session keeps the tokens that were read."""
@@ -218,14 +226,19 @@ class Session:
 
     def _ids(self, item: Any) -> list[int]:
         runtime = self._context.runtime
-        if isinstance(item, str):
-            return runtime.tokenizer.encode(item)
+        if isinstance(item, str | Text):
+            return runtime.tokenizer.encode(str(item))
+        if isinstance(item, Media):
+            attachment = runtime.attachments.attach(item)
+            return encode_tagged(runtime.tokenizer, attachment.text, attachment.rows, continuation=True)
         if isinstance(item, np.ndarray) and item.ndim == 2 and item.dtype.kind == "f":
             return self._embedded(item)
         try:
             ids = list(map(operator.index, item if isinstance(item, list | tuple | range | np.ndarray) else [item]))
         except TypeError:
-            raise InvalidArgumentError(f"A session takes text, token ids or embeddings, not {item!r:.80}.") from None
+            raise InvalidArgumentError(
+                f"A session takes text, media, token ids or embeddings, not {item!r:.80}."
+            ) from None
         runtime.check_ids(ids)
         return ids
 

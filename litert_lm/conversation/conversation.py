@@ -1,6 +1,7 @@
 """A chat with a model."""
 
 import copy
+import functools
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self, TypedDict, Unpack
@@ -9,7 +10,7 @@ from litert_lm.conversation.history import History, as_message
 from litert_lm.conversation.rounds import Round, Rules
 from litert_lm.conversation.stream import Progress, ReplyStream, Turns
 from litert_lm.conversation.tools import Tool, Toolbox, ToolEventHandler
-from litert_lm.errors import LiteRtLmError, UnsupportedError
+from litert_lm.errors import LiteRtLmError
 from litert_lm.messages import Message, MessageLike, Usage
 from litert_lm.runtime import BenchmarkInfo, DecodeOptions, Runtime
 from litert_lm.settings import (
@@ -65,8 +66,8 @@ class Conversation:
         visual_token_budget: int | None = None,
         speculative_decoding_config: SpeculativeDecodingConfig | None = None,
     ) -> None:
-        if visual_token_budget is not None:
-            raise UnsupportedError("Images are not supported, so leave visual_token_budget unset.")
+        runtime.check_open()
+        runtime.attachments.check_budget(visual_token_budget)
         check_type("messages", messages, list, tuple)
         check_type("tools", tools, list, tuple)
         check_type("chat_template", chat_template, str)
@@ -83,6 +84,7 @@ class Conversation:
         self.lora_config = lora_config
         self.max_output_tokens = max_output_tokens
         self.chat_template = chat_template
+        self.visual_token_budget = visual_token_budget
 
         preface = [Message.system(system_message), *self.messages] if system_message else self.messages
         self._toolbox = Toolbox(self.tools)
@@ -93,6 +95,7 @@ class Conversation:
             [as_message(message, runtime.capacity) for message in preface],
             list(self._toolbox.functions.values()),
             None if filter_channel_content_from_kv_cache is None else not filter_channel_content_from_kv_cache,
+            functools.partial(runtime.attachments.attach_all, budget=visual_token_budget),
         )
         config = SessionConfig(sampler_config, max_output_tokens, True, lora_config, speculative_decoding_config)
         self._context = runtime.open(config, phase="conversation")

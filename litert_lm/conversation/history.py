@@ -2,13 +2,14 @@
 
 import copy
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 from litert_lm.conversation.schemas import to_json
 from litert_lm.errors import ContextLengthError, InvalidArgumentError, UnsupportedError
-from litert_lm.messages import Content, Contents, Message, MessageLike, content_items, parse_part
+from litert_lm.messages import Content, Contents, Media, Message, MessageLike, ToolResponse, content_items, parse_part
+from litert_lm.text.attachment import Attachment, untagged
 from litert_lm.text.chat import ChatFormat
 from litert_lm.text.dialect import Entry
 from litert_lm.text.literal import unmarked
@@ -18,6 +19,9 @@ from litert_lm.text.window import Window
 
 _MOST_CHARACTERS_IN_A_TOKEN = 256
 _ROLES = ("system", "developer", "user", "assistant", "model", "tool")
+
+# (a message's images and sounds, the number of images before them) -> their attachments
+Attach: TypeAlias = Callable[[Sequence[Media], int], list[Attachment]]
 
 
 def as_message(given: MessageLike, capacity: float = math.inf) -> Message:
@@ -34,13 +38,21 @@ def as_message(given: MessageLike, capacity: float = math.inf) -> Message:
         raise InvalidArgumentError(f"A message's role is one of {_ROLES}, not {message.get('role')!r}.")
     for item in content_items(message.get("content")):
         kind = str(item.get("type")) if isinstance(item, dict) else ""
+        if parse_part(item) is not None:
+            continue
         if any(medium in kind for medium in ("image", "audio", "video")):
-            raise UnsupportedError(f"Content of type {kind!r} is not supported: this library takes text only.")
-        if parse_part(item) is None:
-            raise InvalidArgumentError(f"A message's part must be text or a tool_response, not {item!r:.200}.")
+            raise UnsupportedError(f"A part must be an image or audio with a path or a blob, not {item!r:.80}.")
+        raise InvalidArgumentError(f"A message's part must be text, media or a tool_response, not {item!r:.200}.")
+    if _media(message) and (message["role"] != "user" or any(isinstance(p, ToolResponse) for p in message.contents)):
+        raise UnsupportedError("Only a user's message can hold images or audio.")
     if (length := len(str(message))) > capacity * _MOST_CHARACTERS_IN_A_TOKEN:  # too slow to tokenise just to refuse
         raise ContextLengthError(f"The message has {length} characters, but max_num_tokens is {capacity}. Shorten it.")
     return message
+
+
+def _media(message: Message) -> list[Media]:
+    parts = map(parse_part, content_items(message.get("content")))
+    return [part for part in parts if isinstance(part, Media)]
 
 
 @dataclass(frozen=True)
@@ -52,23 +64,38 @@ class History:
     system: str | None
     tools: list[Any] | None
     transcript: Transcript
+    attach: Attach | None
     messages: tuple[Message, ...] = ()
     entries: tuple[Entry, ...] = ()
+    attachments: tuple[Attachment, ...] = ()
     window: Window = field(default_factory=Window)
     variables: str = ""  # the repr of those that the window was found with
 
     @classmethod
     def begin(
-        cls, chat_format: ChatFormat, preface: list[Message], functions: Sequence[Function], keeps_channels: bool | None
+        cls,
+        chat_format: ChatFormat,
+        preface: list[Message],
+        functions: Sequence[Function],
+        keeps_channels: bool | None,
+        attach: Attach | None = None,
     ) -> Self:
         opening = tuple(message for message in preface[:1] if message["role"] in ("system", "developer"))
         system, tools = chat_format.opening(opening[0] if opening else None, functions)
-        history = cls(chat_format, keeps_channels, system, tools, chat_format.empty_transcript, opening)
+        history = cls(chat_format, keeps_channels, system, tools, chat_format.empty_transcript, attach, opening)
         return history.adding(preface[len(opening) :])
 
     def adding(self, messages: Sequence[Message]) -> Self:
-        entries = [e for message in messages for e in self.format.entries(message, with_channels=self.keeps_channels)]
-        return replace(self, messages=(*self.messages, *messages), entries=(*self.entries, *entries))
+        entries, attachments = list(self.entries), list(self.attachments)
+        for message in messages:
+            own = []
+            if media := _media(message):
+                assert self.attach
+                own = self.attach(media, sum(each.kind == "image" for each in attachments))
+            attachments += own
+            entries += self.format.entries(message, own, with_channels=self.keeps_channels)
+        said = (*self.messages, *messages)
+        return replace(self, messages=said, entries=tuple(entries), attachments=tuple(attachments))
 
     def prompted(self, variables: Mapping[str, Any]) -> Self:
         """With a transcript that ends where the model's reply begins."""
@@ -76,7 +103,10 @@ class History:
         text, window = window.render(
             lambda kept: self.format.render(kept, self.system, self.tools, variables), self.entries
         )
-        return replace(self, transcript=self.transcript.with_prompt(text), window=window, variables=repr(variables))
+        rows = {tag: ids for attachment in self.attachments for tag, ids in attachment.rows.items()}
+        return replace(
+            self, transcript=self.transcript.with_prompt(text, rows), window=window, variables=repr(variables)
+        )
 
     def replied(self, reply: Message, ids: Sequence[int]) -> Self:
         return replace(self.adding([copy.deepcopy(reply)]), transcript=self.transcript.with_reply(ids))
@@ -87,7 +117,7 @@ class History:
         text = self.adding([message])._render(variables)
         if self.transcript.ids:
             text = text[shared_length(self._render(variables, add_generation_prompt=False), text) :]
-        return unmarked(text)
+        return unmarked(untagged(text))
 
     def _render(self, variables: Mapping[str, Any], add_generation_prompt: bool = True) -> str:
         return self.format.render(

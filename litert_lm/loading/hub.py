@@ -1,6 +1,7 @@
 """Downloads from the Hugging Face hub, into its usual cache."""
 
 import logging
+import re
 from pathlib import Path
 
 from litert_lm.errors import ModelNotFoundError
@@ -9,8 +10,10 @@ from litert_lm.loading import files
 _log = logging.getLogger(__name__)
 _CHECKPOINT_METADATA = (
     "config.json", "generation_config.json", "tokenizer_config.json", "special_tokens_map.json",
-    "added_tokens.json", "chat_template.jinja", "chat_template.json",
+    "added_tokens.json", "chat_template.jinja", "chat_template.json", "preprocessor_config.json",
+    "processor_config.json", "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json",
 )  # fmt: skip
+_SENTENCE_MODULE = re.compile(r"\d+_\w+/(config\.json|model\.safetensors)")
 _TIMEOUT_SECONDS = 10
 
 
@@ -53,7 +56,8 @@ def _checkpoint_files(names: list[str]) -> list[str]:
     """Weights come last, so that a cached copy that has them is whole."""
     tokenizer = "tokenizer.json" if "tokenizer.json" in names else "tokenizer.model"
     weights = ["model.safetensors"] if "model.safetensors" in names else filter(files.is_checkpoint_weights, names)
-    return [name for name in (*_CHECKPOINT_METADATA, tokenizer, *weights) if name in names]
+    modules = filter(_SENTENCE_MODULE.fullmatch, names)
+    return [name for name in (*_CHECKPOINT_METADATA, tokenizer, *modules, *weights) if name in names]
 
 
 def _explain(repository: str, error: Exception) -> str:

@@ -5,15 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from litert_lm.graph import Graph
-from litert_lm.loading import families, files, safetensors
+from litert_lm.loading import encoders, families, files, safetensors
 from litert_lm.loading.model import GraphOptions, Model, SamplerDefaults
 from litert_lm.loading.tokenizer_files import TokenizerFiles
 from litert_lm.text.metadata import TextMetadata, TokenSpec
 
 # A multimodal checkpoint nests its decoder in one of these ways, beside its encoders and its speculation head.
-_DECODER_PREFIX = re.compile(r"^(language_model\.model\.|model\.language_model\.)")
+_DECODER_PREFIX = re.compile(r"^(language_model\.model\.|model\.language_model\.|model\.text_model\.)")
 _NOT_DECODER = re.compile(
     r"(model\.)?(vision_tower|audio_tower|visual|multi_modal_projector|embed_vision|embed_audio|mtp)\."
+    r"|model\.(vision_model|connector)\."
     r"|.*\.rotary_emb\.inv_freq"
 )
 
@@ -21,10 +22,11 @@ _NOT_DECODER = re.compile(
 def open_checkpoint(folder: Path) -> Model:
     fields = files.read_json(folder / "config.json")
     with files.interpreting(folder / "config.json"):
-        architecture = families.Architecture(fields, folder / "config.json")
+        architecture = families.Architecture(encoders.decoder_fields(fields), folder / "config.json")
+    stored = safetensors.read_folder(folder)
     tensors = {
         _DECODER_PREFIX.sub("model.", name).removeprefix("language_model."): tensor
-        for name, tensor in safetensors.read_folder(folder).items()
+        for name, tensor in stored.items()
         if not _NOT_DECODER.match(name)
     }
 
@@ -42,7 +44,9 @@ def open_checkpoint(folder: Path) -> Model:
             family=architecture.name,
             suppressed_tokens=tuple(map(int, generation.get("suppress_tokens") or ())),
         )
-        return Model(folder, load_graph, vocabulary.load, text, architecture.max_context, _sampler(generation))
+        towers = encoders.towers(folder, fields, stored, vocabulary.named_tokens)
+        sampler = _sampler(generation)
+        return Model(folder, load_graph, vocabulary.load, text, architecture.max_context, sampler, towers=towers)
 
 
 def _stop_tokens(

@@ -11,6 +11,7 @@ from litert_lm.graph import Graph
 from litert_lm.graph.quantize import quantize
 from litert_lm.loading import files, hub
 from litert_lm.loading.model import GraphOptions, Model
+from litert_lm.media.sentences import SentenceEncoder
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:/(.+\.(?:gguf|litertlm)))?", re.ASCII)
 
@@ -24,6 +25,23 @@ def open_model(path_or_hub_id: str | os.PathLike[str]) -> Model:
         return quantize(graph, options.quantization) if options.quantization else graph
 
     return replace(model, load_graph=load_graph)
+
+
+def open_sentence_encoder(
+    path_or_hub_id: str | os.PathLike[str], min_length: int, max_length: int | None
+) -> SentenceEncoder:
+    """Opens a sentence-transformers model or a .litertlm embedding file, for inputs of so many tokens."""
+    path = locate(path_or_hub_id)
+    if path.is_dir():
+        from litert_lm.loading.encoders.sentences import SentenceTransformer
+
+        with files.interpreting(path):
+            return SentenceTransformer(path, max_length)
+    if not files.read_head(path).startswith(b"LITERTLM"):
+        raise ModelFormatError(f"{path} is not a .litertlm file; give one, or a sentence-transformers folder.")
+    from litert_lm.loading.litertlm.sentences import TextEncoder
+
+    return TextEncoder(path, min_length, max_length)
 
 
 def locate(path_or_hub_id: str | os.PathLike[str]) -> Path:

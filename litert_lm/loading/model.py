@@ -1,10 +1,11 @@
 """What a model's files say, in one form whatever their format."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from litert_lm.graph import Graph
+from litert_lm.media.tower import Tower
 from litert_lm.text.metadata import TextMetadata
 from litert_lm.text.tokenizer import Tokenizer
 
@@ -39,4 +40,5 @@ class Model:
     max_context: int | None  # the most positions that the model allows
     sampler: SamplerDefaults = SamplerDefaults()
     backends: tuple[str, ...] = ()  # of "cpu" and "gpu"; empty allows both
+    towers: Mapping[str, Callable[[], Tower]] = field(default_factory=dict)  # for "image" and "audio"
     load_drafter: Callable[[Graph], Graph] | None = None  # from the model's graph, the variant that runtime/mtp.py runs

@@ -149,8 +149,9 @@ class EmbeddingCapability(_Capability):
 def _describe(model: Model) -> Description:
     """Other formats have no flags for thinking and tools, so the chat template answers."""
     template = model.text.chat_template or ""
+    modalities = ["text", *("vision" if kind == "image" else kind for kind in model.towers)]
     return Description(
-        backends={"text": model.backends or ("cpu", "gpu")},
+        backends=dict.fromkeys(modalities, model.backends or ("cpu", "gpu")),
         max_context=model.max_context or 0,
         sampler=model.sampler,
         thinks=bool(model.text.channels) or "enable_thinking" in template or "<think>" in template,

@@ -39,12 +39,27 @@ class TokenizerFiles:
     def start_token(self) -> TokenSpec | None:
         """What the tokenizer puts before a text. If that is nothing, what the chat template opens with."""
         if self._path.suffix == ".json":
-            if ids := _leading_ids(self._post_processor()):
+            if ids := _added_ids(self._post_processor(), 0):
                 return ids
         elif self._config.get("add_bos_token"):
             return self.named_tokens.get("bos_token")
         opens_with_it = re.search(r"\{\{-?\s*bos_token", self.chat_template or "")
         return self.named_tokens.get("bos_token") if opens_with_it else None
+
+    @property
+    def max_length(self) -> int | None:
+        return self._config.get("model_max_length")
+
+    def surrounding_ids(self, loaded: tokenizer.Tokenizer) -> tuple[list[int], list[int]]:
+        """What the tokenizer puts before a text, and after it."""
+        if self._path.suffix == ".json":
+            processor = self._post_processor()
+            return list(_added_ids(processor, 0)), list(_added_ids(processor, -1))
+        start, end = (
+            loaded.encode(self.named_tokens[name]) if self._config.get(f"add_{name}") else []
+            for name in ("bos_token", "eos_token")
+        )
+        return start, end
 
     def _post_processor(self) -> Any:
         """Parses that one field, because parsing a whole vocabulary takes longer than the rest of opening."""
@@ -89,10 +104,13 @@ class TokenizerFiles:
         return vocabulary.piece_bpe(tokens, vocabulary.merges_by_score(scores), whole | added, space_before)
 
 
-def _leading_ids(processor: Any) -> tuple[int, ...]:
+def _added_ids(processor: Any, end: int) -> tuple[int, ...]:
+    """At the start (0) or the end (-1) of a text."""
     match processor:
         case {"type": "Sequence", "processors": steps}:
-            return tuple(token for step in steps for token in _leading_ids(step))
-        case {"type": "TemplateProcessing", "single": [{"SpecialToken": {"id": name}}, *_]}:
-            return tuple(map(int, processor["special_tokens"][name]["ids"]))
+            return tuple(token for step in steps for token in _added_ids(step, end))
+        case {"type": "TemplateProcessing", "single": [*items]} if items and "SpecialToken" in items[end]:
+            return tuple(map(int, processor["special_tokens"][items[end]["SpecialToken"]["id"]]["ids"]))
+        case {"type": "BertProcessing" | "RobertaProcessing"}:
+            return (int(processor["sep" if end else "cls"][1]),)
     return ()

@@ -12,6 +12,7 @@ from litert_lm.backends.executor import Pick
 from litert_lm.errors import InvalidArgumentError, UnsupportedError
 from litert_lm.runtime import mtp, options, startup
 from litert_lm.runtime.adapters import Adapters
+from litert_lm.runtime.attachments import Attachments
 from litert_lm.runtime.benchmark_info import BenchmarkInfo
 from litert_lm.runtime.context import Context
 from litert_lm.runtime.request import Owner
@@ -42,6 +43,7 @@ class Runtime:
             self.start_ids = start_ids(self.model.text, self.tokenizer)
             self.stops = resolve_stops(self.model.text.stop_tokens, self.tokenizer)
             self.adapters = Adapters(self.graph, self.options.lora_ranks)
+            self.attachments = Attachments(self.model, settings, executor)
             self.scheduler = Scheduler(executor, self.options)
             self._drafts: Scheduler | None = None
             if draft := startup.load_draft(settings, loaded):
@@ -64,7 +66,7 @@ class Runtime:
         hinted = len(self.start_ids + self.tokenizer.encode(prompt_hint)) if prompt_hint else 0
         rows = max((benchmark and benchmark.num_prefill_tokens) or hinted, 1) - 1
         for count in {min(rows, executor.max_rows), rows % executor.max_rows} - {0}:
-            executor.prepare(1 if self.graph.states else count, logits=False)
+            executor.prepare(1 if self.graph.goes_row_by_row else count, logits=False)
 
     @functools.cached_property
     def _uses_own_drafter(self) -> bool:
@@ -154,5 +156,6 @@ class Runtime:
 
     def close(self) -> None:
         self.scheduler.close()
+        self.attachments.close()
         if self._drafts:
             self._drafts.close()

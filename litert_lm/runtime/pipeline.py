@@ -30,10 +30,10 @@ class Pipeline:
         self._slots = slots
         self._options = options
         self._reads_logits = options.sample_on_host or options.keep_logits or options.logits_to_print > 0
-        self._one_row_a_slot = bool(executor.graph.states)
+        self._one_row_a_slot = executor.graph.goes_row_by_row
         self._rows_in_flight = 0
         # A state cannot be rewound, so nothing may run past a token that might be the last.
-        ahead = options.feed_picks and not self._reads_logits and not self._one_row_a_slot
+        ahead = options.feed_picks and not self._reads_logits and not executor.graph.states
         self.depth = min(options.run_ahead or executor.max_pending, executor.max_pending) if ahead else 1
         self.unread: deque[tuple[PendingPicks, list[_Share], np.ndarray | None]] = deque()
         self.drafter: Graph | None = None  # the file's own, once it is loaded
@@ -49,7 +49,9 @@ class Pipeline:
             start = request.cursor
             if room and request.kind == first.kind:
                 end = min(len(request.tokens) - 1, start + (1 if self._one_row_a_slot else room))
-                spans.append(_span(request.slot, start, _one_kind(request.tokens[start:end])))
+                if not (tokens := _whole_images(_one_kind(request.tokens[start:end]))):
+                    continue
+                spans.append(_span(request.slot, start, tokens))
                 chosen.append(request)
                 room -= len(spans[-1].tokens)
         if self._rows_in_flight >= _CHUNKS_IN_FLIGHT * self._executor.max_rows:
@@ -170,10 +172,21 @@ def _one_kind(tokens: list[int]) -> list[int]:
     return tokens[: changes[0] + 1] if len(changes) else tokens
 
 
+def _whole_images(tokens: list[int]) -> list[int]:
+    """Leaves for a later step any rows that attend to what would not fit in this one."""
+    end = len(tokens)
+    while end and isinstance(last := tokens[end - 1], Embedded) and last.ahead:
+        end -= 1
+    return tokens[:end]
+
+
 def _span(slot: int, start: int, tokens: list[int]) -> Span:
     if tokens[0] >= 0:
         return Span(slot, start, tokens)
-    return Span(slot, start, [0] * len(tokens), np.stack([t.row for t in tokens if isinstance(t, Embedded)]))
+    rows = [token for token in tokens if isinstance(token, Embedded)]
+    sees_ahead = any(row.ahead for row in rows)
+    visible = np.array([(0, start + at + row.ahead) for at, row in enumerate(rows)]) if sees_ahead else None
+    return Span(slot, start, [0] * len(rows), np.stack([row.row for row in rows]), visible)
 
 
 def _pick_on_host(logits: np.ndarray, picks: list[Pick], shares: list[_Share]) -> list[Picked]:

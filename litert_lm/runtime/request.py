@@ -31,11 +31,13 @@ class Embedded(int):
 
     _ids = itertools.count(-16, -1)
     row: np.ndarray
+    ahead: int  # how many of the next positions it attends to as well, which must be in its step
+    opens_image = False
 
     @classmethod
-    def of(cls, row: np.ndarray) -> Self:
+    def of(cls, row: np.ndarray, ahead: int = 0) -> Self:
         token = cls(next(cls._ids))
-        token.row = row
+        token.row, token.ahead = row, ahead
         return token
 
 

@@ -97,6 +97,19 @@ def create_executor(backend: str, graph: Graph, executor_options: ExecutorOption
     return WebGpuExecutor(graph, executor_options)
 
 
+def encoder_backend(backend: Backend | None, allowed: tuple[str, ...], adapter_name: str = "") -> str:
+    """The name of the back end for a graph that may run only on those `allowed`, or on any if that is empty."""
+    named = backend.get_name() if backend else allowed[0] if len(allowed) == 1 else None
+    if named and allowed and named not in allowed:
+        raise InvalidArgumentError(f"The model's encoder is made for {' or '.join(allowed)}, not for {named}.")
+    if named == "cpu":
+        return "cpu"
+    from litert_lm.backends import webgpu
+
+    webgpu.import_driver()
+    return _choose_backend(named, lambda: webgpu.find_adapter(adapter_name))
+
+
 def _choose_backend(named: str | None, find: Callable[[], DeviceInfo] | None) -> str:
     if named == "cpu" or find is None:
         return "cpu"

@@ -15,6 +15,7 @@ from litert_lm.settings.decoding import (
 )
 from litert_lm.settings.engine import (
     AdvancedSettings,
+    AudioExecutorSettings,
     BenchmarkParams,
     CpuConfig,
     EngineSettings,
@@ -24,6 +25,7 @@ from litert_lm.settings.engine import (
     LoraRankConfig,
     ModelAssets,
     RuntimeConfig,
+    VisionExecutorSettings,
 )
 from litert_lm.settings.enums import (
     ActivationDataType,
@@ -41,6 +43,7 @@ from litert_lm.settings.enums import (
 __all__ = [
     "ActivationDataType",
     "AdvancedSettings",
+    "AudioExecutorSettings",
     "Backend",
     "BenchmarkParams",
     "ConstrainedDecodingConfig",
@@ -69,5 +72,6 @@ __all__ = [
     "SpeculativeDecodingMode",
     "SuppressTokensConfig",
     "ThinkingConfig",
+    "VisionExecutorSettings",
     "set_min_log_severity",
 ]

@@ -119,7 +119,7 @@ class LoraConfig:
     def __post_init__(self) -> None:
         check_type("lora_path", self.lora_path, str, os.PathLike)
         if self.audio_lora_path:
-            raise UnsupportedError("Audio input is not supported, so leave audio_lora_path unset.")
+            raise UnsupportedError("An audio encoder takes no LoRA adapter, so leave audio_lora_path unset.")
 
 
 @dataclass(frozen=True, slots=True)

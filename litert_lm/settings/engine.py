@@ -120,7 +120,7 @@ class LoraRankConfig:
     def __post_init__(self) -> None:
         check_integer("lora_rank", self.lora_rank)
         if self.audio_lora_rank:
-            raise UnsupportedError("Audio input is not supported, so leave audio_lora_rank unset.")
+            raise UnsupportedError("An audio encoder takes no LoRA adapter, so leave audio_lora_rank unset.")
 
 
 @dataclass(slots=True)
@@ -170,6 +170,26 @@ class LlmExecutorSettings:
 
 
 @dataclass(slots=True)
+class VisionExecutorSettings:
+    encoder_backend: Backend | None = None  # None is the decoder's
+    adapter_backend: Backend | None = None  # None is the encoder's
+    max_tokens_per_image: int | None = None
+
+    def __post_init__(self) -> None:
+        check_type("encoder_backend", self.encoder_backend, CPU, GPU)
+        check_type("adapter_backend", self.adapter_backend, CPU, GPU)
+        check_integer("max_tokens_per_image", self.max_tokens_per_image, 1)
+
+
+@dataclass(slots=True)
+class AudioExecutorSettings:
+    backend: Backend | None = None  # None is the decoder's
+
+    def __post_init__(self) -> None:
+        check_type("backend", self.backend, CPU, GPU)
+
+
+@dataclass(slots=True)
 class BenchmarkParams:
     """A count above 0 pads or cuts each prefill to that length, or decodes that many tokens whatever they are."""
 
@@ -186,6 +206,8 @@ class EngineSettings:
     main_executor_settings: LlmExecutorSettings
     benchmark_params: BenchmarkParams | None = None
     parallel_file_section_loading: bool = True
+    vision_executor_settings: VisionExecutorSettings | None = None
+    audio_executor_settings: AudioExecutorSettings | None = None
 
     @classmethod
     def create_default(
@@ -196,6 +218,8 @@ class EngineSettings:
     def __post_init__(self) -> None:
         check_type("main_executor_settings", self.main_executor_settings, LlmExecutorSettings)
         check_type("benchmark_params", self.benchmark_params, BenchmarkParams)
+        check_type("vision_executor_settings", self.vision_executor_settings, VisionExecutorSettings)
+        check_type("audio_executor_settings", self.audio_executor_settings, AudioExecutorSettings)
 
 
 def _check_count_or_automatic(name: str, value: int) -> None:

@@ -1,12 +1,14 @@
 """From messages to a prompt, in one model's conventions."""
 
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from litert_lm.messages import Message, Text, ToolCall, ToolResponse
+from litert_lm.text.attachment import Attachment
 from litert_lm.text.builtin_templates import builtin_template
-from litert_lm.text.dialect import Dialect, Entry
+from litert_lm.text.dialect import Dialect, Entry, with_attachments
 from litert_lm.text.literal import Guard
 from litert_lm.text.metadata import Channel, TextMetadata
 from litert_lm.text.sandbox import Template
@@ -52,7 +54,9 @@ class ChatFormat:
         """A conversation of one user message, ready for the reply."""
         return self.empty_transcript.with_prompt(self.render(self.entries(Message.user(user_text)))).ids
 
-    def entries(self, message: Message, *, with_channels: bool | None = None) -> list[Entry]:
+    def entries(
+        self, message: Message, attachments: Sequence[Attachment] = (), *, with_channels: bool | None = None
+    ) -> list[Entry]:
         """A message as the template reads it. Its channels are left out, put in its text, or (None) offered beside."""
         role = {"model": "assistant", "developer": "system"}.get(message["role"], message["role"])
         if role == "system" and not self._dialect.takes_system:
@@ -68,6 +72,8 @@ class ChatFormat:
             return self._dialect.result_entries(results, self._guard(message.get("tool_call_id")))
         extras = self._guard({k: v for k, v in message.items() if k not in ("content", "tool_calls", "channels")})
         # Parts are joined first, so that a control token cannot be split between two.
+        if attachments:
+            return [extras | self._dialect.media_entry(role, self._parts(message, attachments))]
         text = (self._author_guard if role in ("system", "assistant") else self._guard)(str(message))
         if role != "assistant":
             return [extras | self._dialect.text_entry(role, text)]
@@ -78,6 +84,14 @@ class ChatFormat:
                 extras |= {"channels": channels, "reasoning_content": "".join(channels.values())}
         calls = [ToolCall.from_json(self._guard(call.to_json())) for call in message.tool_calls]
         return [extras | self._dialect.assistant_entry(text, calls)]
+
+    def _parts(self, message: Message, attachments: Sequence[Attachment]) -> list[str | Attachment]:
+        parts: list[str | Attachment] = []
+        waiting = iter(attachments)
+        for is_text, group in itertools.groupby(message.contents, lambda part: isinstance(part, Text)):
+            run = list(group)
+            parts += [self._guard("".join(map(str, run)))] if is_text else [next(waiting) for _ in run]
+        return parts
 
     def opening(self, system: Message | None, functions: Sequence[Function]) -> tuple[str | None, list[Any] | None]:
         """The system text and the tools for `render`. Tools go into the text if the template has no place for them."""
@@ -104,12 +118,18 @@ class ChatFormat:
         elif self._dialect.takes_system:
             entries = [self._dialect.text_entry("system", system), *entries]
         elif entries and entries[0]["role"] == "user":
-            joined = f"{system}\n\n{Message.from_json(entries[0])}"
-            entries = [self._dialect.text_entry("user", joined), *entries[1:]]
+            entries = [self._after(f"{system}\n\n", entries[0]), *entries[1:]]
         else:
             entries = [self._dialect.text_entry("user", system), *entries]
         variables = {k: v if k.endswith("_token") else self._guard(v) for k, v in (variables or {}).items()}
-        return self._render(entries, tools, {**variables, "add_generation_prompt": add_generation_prompt})
+        text = self._render(entries, tools, {**variables, "add_generation_prompt": add_generation_prompt})
+        return with_attachments(text, entries)
+
+    def _after(self, text: str, user: Entry) -> Entry:
+        content = user["content"]
+        if isinstance(content, list) and any(part["type"] != "text" for part in content):
+            return user | {"content": [{"type": "text", "text": text}, *content]}
+        return self._dialect.text_entry("user", f"{text}{Message.from_json(user)}")
 
     def _render(self, entries: list[Entry], tools: list[Any] | None, variables: Mapping[str, Any] | None = None) -> str:
         defaults = {**self._special_tokens, "tools": tools, "documents": None, "add_generation_prompt": False}

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 from litert_lm.errors import TemplateError
 from litert_lm.messages import ToolCall, ToolResponse
+from litert_lm.text.attachment import Attachment
 from litert_lm.text.tools.syntax import Function, ToolSyntax, to_text
 
 Entry: TypeAlias = dict[str, Any]  # a message as a template reads it
@@ -15,12 +16,41 @@ _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "descr
 _FUNCTION = {"name": "probe_9f2c", "description": "A probe.", "parameters": _PARAMETERS}
 
 
+def _as_part(part: str | Attachment) -> dict[str, str]:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    return {"type": part.kind, "marker": part.marker, "replacement": part.text}
+
+
+def with_attachments(rendered: str, entries: Sequence[Entry]) -> str:
+    """Puts each attachment's text in place of the marker that the template wrote for it."""
+    parts = (part for entry in entries if isinstance(entry["content"], list) for part in entry["content"])
+    done = []
+    for part in parts:
+        if "replacement" in part:
+            before, found, rendered = rendered.partition(part["marker"])
+            if not found:
+                raise TemplateError(f"The chat template leaves out an {part['type']}. Send it in a new conversation.")
+            done += [before, part["replacement"]]
+    return "".join([*done, rendered])
+
+
 class Dialect:
     def __init__(self, render: Callable[[list[Entry], list[Any] | None], str], syntax: ToolSyntax) -> None:
         self._render, self._syntax = render, syntax
 
     def text_entry(self, role: str, text: str) -> Entry:
         return {"role": role, "content": text if self._takes_strings else [{"type": "text", "text": text}]}
+
+    def media_entry(self, role: str, parts: Sequence[str | Attachment]) -> Entry:
+        """A template that writes no marker for an attachment is given the attachment's own text."""
+        if all(isinstance(part, str) or self._writes(part.kind, part.marker) for part in parts):
+            return {"role": role, "content": list(map(_as_part, parts))}
+        return self.text_entry(role, "".join(part if isinstance(part, str) else part.text for part in parts))
+
+    def _writes(self, kind: str, marker: str) -> bool:
+        content = [{"type": kind}, {"type": "text", "text": "a"}]
+        return self._trial([{"role": "user", "content": content}]).count(marker) == 1
 
     def assistant_entry(self, text: str, calls: Sequence[ToolCall]) -> Entry:
         if calls and self._shows_calls:

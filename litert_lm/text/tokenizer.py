@@ -29,11 +29,11 @@ class Tokenizer(abc.ABC):
 
         Some tokenizers put a space before a text. They do not before a `continuation`.
         """
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InvalidArgumentError(f"The text is not valid Unicode: {error}") from None
+        _check_unicode(text)
         return self._continue(text) if continuation else self._encode(text)
+
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        return [self.encode(text) for text in texts]
 
     def decode(self, ids: Sequence[int]) -> str:
         """Keeps special tokens."""
@@ -105,6 +105,13 @@ def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile("({})".format("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"))
 
 
+def _check_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidArgumentError(f"The text is not valid Unicode: {error}") from None
+
+
 def _piece_bytes(piece: str) -> bytes:
     byte = _BYTE_PIECE.fullmatch(piece)
     return bytes.fromhex(byte[1]) if byte else piece.replace("▁", " ").encode()
@@ -145,6 +152,12 @@ class _JsonTokenizer(Tokenizer):
 
     def _encode(self, text: str) -> list[int]:
         return self._inner.encode(text, add_special_tokens=False).ids
+
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        """On every core."""
+        for text in texts:
+            _check_unicode(text)
+        return [each.ids for each in self._inner.encode_batch(list(texts), add_special_tokens=False)]
 
     def token_bytes(self, token: int) -> bytes:
         piece = self._added.get(token) or self._inner.id_to_token(token) or ""

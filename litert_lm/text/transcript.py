@@ -1,10 +1,10 @@
 """The text of a conversation beside its tokens, so that a new turn tokenises only what is new."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
-from litert_lm.text.literal import encode_marked
+from litert_lm.text.attachment import encode_tagged
 from litert_lm.text.tokenizer import Detokenizer, Tokenizer
 
 
@@ -29,10 +29,13 @@ class Transcript:
     def with_reply(self, ids: Sequence[int]) -> Self:
         return self._extended("".join(map(Detokenizer(self.tokenizer).push, ids)), ids, generated=True)
 
-    def with_prompt(self, text: str) -> Self:
-        """`text` is the whole rendered conversation. It need not extend the last: templates may rewrite history."""
+    def with_prompt(self, text: str, rows: Mapping[str, Sequence[int]] | None = None) -> Self:
+        """`text` is the whole rendered conversation. It need not extend the last: templates may rewrite history.
+
+        `rows` has the positions that each attachment's tag stands for.
+        """
         kept = self._cut(shared_length(self.text, text))
-        ids = encode_marked(self.tokenizer, text[len(kept.text) :], continuation=bool(kept.ids))
+        ids = encode_tagged(self.tokenizer, text[len(kept.text) :], rows or {}, continuation=bool(kept.ids))
         if not kept.ids and ids[: len(self.start_ids)] != self.start_ids:
             ids = self.start_ids + ids
         return kept._extended(text[len(kept.text) :], ids, generated=False)
@@ -70,7 +73,9 @@ class Transcript:
         """Elsewhere in a prompt, the text that follows could change how the text before it is split."""
         limit = end.offset
         for position in reversed(range(start.position, end.position)):
-            marker = self.tokenizer.token_bytes(token := self.ids[position]).decode(errors="replace")
+            if (token := self.ids[position]) < 0:
+                continue
+            marker = self.tokenizer.token_bytes(token).decode(errors="replace")
             if self.tokenizer.control_tokens.get(marker) == token:
                 if (limit := self.text.rfind(marker, start.offset, limit)) < 0:
                     break

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from litert_lm.errors import UnsupportedModelError
 from litert_lm.graph import Graph
 from litert_lm.loading.description import Description
 from litert_lm.loading.files import map_file
@@ -10,6 +9,7 @@ from litert_lm.loading.litertlm import metadata
 from litert_lm.loading.litertlm.container import DECODER, DRAFTER, Container, Kind, blaming
 from litert_lm.loading.litertlm.decoder import Decoder
 from litert_lm.loading.litertlm.description import describe
+from litert_lm.loading.litertlm.towers import towers
 from litert_lm.loading.model import GraphOptions, Model
 from litert_lm.text.tokenizer import Tokenizer
 
@@ -31,7 +31,8 @@ def read_litertlm(data: memoryview, path: Path) -> Model:
         decoder = Decoder(container)
         llm = metadata.llm_metadata(container)
         tokenizer_section = metadata.tokenizer_section(container)
-        backends, max_context = _backends(container), decoder.max_context
+        section = container.find(Kind.GRAPH, DECODER)
+        backends, max_context = section.runnable_backends if section else (), decoder.max_context
 
     def load_graph(options: GraphOptions) -> Graph:
         with blaming(path):
@@ -48,13 +49,14 @@ def read_litertlm(data: memoryview, path: Path) -> Model:
 
     text, sampler = metadata.text_metadata(llm), metadata.sampler_defaults(llm)
     drafter = load_drafter if container.find(Kind.GRAPH, DRAFTER) else None
-    return Model(path, load_graph, load_tokenizer, text, max_context, sampler, backends, load_drafter=drafter)
-
-
-def _backends(container: Container) -> tuple[str, ...]:
-    section = container.find(Kind.GRAPH, DECODER)
-    allowed = section.backends if section else []
-    ours = tuple(name for name in allowed if name in ("cpu", "gpu"))
-    if allowed and not ours:
-        raise UnsupportedModelError(f"it was compiled for the back end {' or '.join(allowed)} only")
-    return ours
+    return Model(
+        path,
+        load_graph,
+        load_tokenizer,
+        text,
+        max_context,
+        sampler,
+        backends,
+        towers(container, path),
+        load_drafter=drafter,
+    )

@@ -43,6 +43,14 @@ class Section(NamedTuple):
         """The only back ends that may run this graph, if it names any."""
         return self.items.get("backend_constraint", "").lower().replace(",", " ").split()
 
+    @property
+    def runnable_backends(self) -> tuple[str, ...]:
+        """Those of them that this library has. Empty allows any."""
+        ours = tuple(name for name in self.backends if name in ("cpu", "gpu"))
+        if self.backends and not ours:
+            raise UnsupportedModelError(f"it was compiled for the back end {' or '.join(self.backends)} only")
+        return ours
+
 
 @contextlib.contextmanager
 def blaming(name: object) -> Iterator[None]:

@@ -25,7 +25,7 @@ from litert_lm.loading.tflite.node import dtype_of
 from litert_lm.loading.tflite.schema import Signature, Tensor
 
 MAX_CONTEXT = 2**21
-_EMBEDDERS = {"embeddings": "tf_lite_embedder", "per_layer_embeddings": "tf_lite_per_layer_embedder"}
+EMBEDDERS = {"embeddings": "tf_lite_embedder", "per_layer_embeddings": "tf_lite_per_layer_embedder"}
 _MASKS = ("mask", "attn_mask")
 _TOKENS, _POSITIONS = ("tokens", "token_ids"), ("input_pos", "positions")
 _LORA_INPUT = re.compile(r"lora_atten_\w+|\w+_w_prime_(left|right)_\d+")
@@ -117,8 +117,8 @@ class Decoder:
             if tensor.size != 1:
                 raise UnsupportedModelError(f"its decode graph takes a batch of {tensor.size}")
             return token if name in _TOKENS else position
-        if name in _EMBEDDERS:
-            signature = self._embedder(_EMBEDDERS[name])
+        if name in EMBEDDERS:
+            signature = embedder(self._container, EMBEDDERS[name])
             return next(iter(importer.call(signature, dict.fromkeys(signature.inputs, token)).values()))
         if name in _MASKS:
             return self._mask(tensor, shape, position, None)
@@ -131,15 +131,6 @@ class Decoder:
         if _LORA_INPUT.fullmatch(name):
             return build.broadcast(build.constant(0), shape)
         raise UnsupportedModelError(f"its decode graph takes an input named {name!r}, which this library cannot supply")
-
-    def _embedder(self, role: str) -> Signature:
-        """The signature that embeds one token."""
-        if model := self._container.graph(role):
-            for signature in map(model.signature, model.signature_names):
-                sizes = [signature.subgraph.tensor(index).size for index in signature.inputs.values()]
-                if sizes == [1] and len(signature.outputs) == 1:
-                    return signature
-        raise ModelFormatError(f"it lacks the {role} graph that its decoder needs")
 
     def _window(self) -> int:
         buffers = self._executor.state_buffers
@@ -164,6 +155,16 @@ class Decoder:
         if window:
             visible = build.binary("and", visible, build.binary("lt", build.binary("floor_mod", age, slots), window))
         return build.broadcast(visible if dtype_of(tensor) is DType.BOOL else build.select(visible, 0, _HIDDEN), shape)
+
+
+def embedder(container: Container, role: str) -> Signature:
+    """The signature that embeds one token."""
+    if model := container.graph(role):
+        for signature in map(model.signature, model.signature_names):
+            sizes = [signature.subgraph.tensor(index).size for index in signature.inputs.values()]
+            if sizes == [1] and len(signature.outputs) == 1:
+                return signature
+    raise ModelFormatError(f"it lacks the {role} graph that its model needs")
 
 
 def _inline_embeddings(graph: Graph) -> Value | None:

@@ -37,21 +37,21 @@ def executor_metadata(container: Container) -> Any:
     return parse(executor_metadata_pb2.ExecutorMetadata, container.find(Kind.EXECUTOR_METADATA)).llm_executor_metadata
 
 
-def _token(union: Any) -> TokenSpec | None:
+def token_spec(union: Any) -> TokenSpec | None:
     """None if it is unset. Files that want no start token also say so with the id -1."""
     ids = tuple(union.token_ids.ids)
     return union.token_str or (ids if ids and min(ids) >= 0 else None)
 
 
 def text_metadata(metadata: Any) -> TextMetadata:
-    start, templates = _token(metadata.start_token), metadata.prompt_templates
+    start, templates = token_spec(metadata.start_token), metadata.prompt_templates
     affixes = {"system": templates.system, "user": templates.user, "assistant": templates.model}
-    named = {"bos_token": start, "pad_token": _token(metadata.pad_token)}
+    named = {"bos_token": start, "pad_token": token_spec(metadata.pad_token)}
     model_type = metadata.llm_model_type
     family = next((field.name for field, _ in model_type.ListFields()), "")
     return TextMetadata(
         start_token=start,
-        stop_tokens=tuple(filter(None, map(_token, metadata.stop_tokens))),
+        stop_tokens=tuple(filter(None, map(token_spec, metadata.stop_tokens))),
         chat_template=metadata.jinja_prompt_template or None,
         role_affixes={role: (pair.prefix, pair.suffix) for role, pair in affixes.items() if pair.prefix or pair.suffix},
         special_tokens={name: token for name, token in named.items() if isinstance(token, str)},

@@ -26,14 +26,14 @@ _CLAMPS = {2: (-1, 1), 3: (0, 6)}  # by fused activation
 _FLOATS, _NUMBERS, _TRUTHS, _ANY = (DType.F32,), (DType.F32, DType.I32), (DType.BOOL,), tuple(DType)
 
 
-def _typed(node: Node, index: int, dtypes: tuple[DType, ...] = _FLOATS) -> Value:
+def typed(node: Node, index: int, dtypes: tuple[DType, ...] = _FLOATS) -> Value:
     x = node.real(index)
     if x.dtype not in dtypes:
         raise node.unsupported(f"operands of type {x.dtype.value}")
     return x
 
 
-def _activate(node: Node, x: Value, field: int) -> Value:
+def activate(node: Node, x: Value, field: int) -> Value:
     code = node.option(field, U8)
     if code == 0:
         return x
@@ -45,23 +45,23 @@ def _activate(node: Node, x: Value, field: int) -> Value:
 
 
 def _unary(function: ops.UnaryFunction, dtypes: tuple[DType, ...], node: Node) -> Value:
-    return build.unary(function, _typed(node, 0, dtypes))
+    return build.unary(function, typed(node, 0, dtypes))
 
 
 def _binary(function: ops.BinaryFunction, dtypes: tuple[DType, ...], node: Node) -> Value:
-    return build.binary(function, _typed(node, 0, dtypes), node.real(1))
+    return build.binary(function, typed(node, 0, dtypes), node.real(1))
 
 
 def _activated_binary(function: ops.BinaryFunction, node: Node) -> Value:
-    return _activate(node, _binary(function, _NUMBERS, node), 0)
+    return activate(node, _binary(function, _NUMBERS, node), 0)
 
 
 def _divide(node: Node) -> Value:
-    a, b = _typed(node, 0, _NUMBERS), node.real(1)
+    a, b = typed(node, 0, _NUMBERS), node.real(1)
     if a.dtype is DType.F32:
-        return _activate(node, build.binary("div", a, b), 0)
+        return activate(node, build.binary("div", a, b), 0)
     size = build.binary("floor_div", build.unary("abs", a), build.unary("abs", b))  # integers round towards zero
-    return _activate(node, build.mul(size, build.mul(build.unary("sign", a), build.unary("sign", b))), 0)
+    return activate(node, build.mul(size, build.mul(build.unary("sign", a), build.unary("sign", b))), 0)
 
 
 def _square(x: Value) -> Value:
@@ -76,7 +76,7 @@ def _select(node: Node) -> Value:
 
 
 def _reduce(reduce: Callable[[Value, int], Value], dtypes: tuple[DType, ...], node: Node) -> Value:
-    x = _typed(node, 0, dtypes)
+    x = typed(node, 0, dtypes)
     dtype = x.dtype
     x = build.cast(x, DType.I32) if dtype is DType.BOOL else x
     for axis in node.ints(1):
@@ -86,7 +86,7 @@ def _reduce(reduce: Callable[[Value, int], Value], dtypes: tuple[DType, ...], no
 
 
 def _softmax(node: Node) -> Value:
-    x, beta = _typed(node, 0), node.option(0, F32)
+    x, beta = typed(node, 0), node.option(0, F32)
     return build.softmax(x if beta == 1 else build.mul(x, beta))
 
 
@@ -105,7 +105,7 @@ def _one_hot(node: Node) -> Value:
 
 
 def _range(node: Node) -> Value:
-    start = _typed(node, 0, _NUMBERS)
+    start = typed(node, 0, _NUMBERS)
     return build.add(build.mul(build.cast(_count_up(node, math.prod(node.shape)), start.dtype), node.real(2)), start)
 
 
@@ -117,16 +117,16 @@ def _swap_last_axes(x: Value) -> Value:
 def _fully_connected(node: Node) -> Value:
     if node.option(1, U8):
         raise node.unsupported("shuffled weights")
-    x, weight = _typed(node, 0), node.matrix(1)
+    x, weight = typed(node, 0), node.matrix(1)
     require(len(node.declared(1).shape) == 2, MISFIT)
     columns = weight.columns if weight else node.context.shape(node.declared(1))[1]
     x = build.reshape(x, [columns] if weight and x.size == columns else [x.size // columns, columns])
     if weight and not (node.has(2) and isinstance(node.operand(2), Value)):
         is_rotated = isinstance(unshaped(x).op, ops.Linear)  # by a Hadamard matrix, so it is not the module's input
         name = "" if is_rotated else node.context.modules.claim(node.declared(1), node.output)
-        return _activate(node, build.linear(x, weight, node.array(2).ravel() if node.has(2) else None, name), 0)
-    product = build.linear(x, weight) if weight else times_transposed(x, _typed(node, 1))
-    return _activate(node, build.add(product, node.real(2)) if node.has(2) else product, 0)
+        return activate(node, build.linear(x, weight, node.array(2).ravel() if node.has(2) else None, name), 0)
+    product = build.linear(x, weight) if weight else times_transposed(x, typed(node, 1))
+    return activate(node, build.add(product, node.real(2)) if node.has(2) else product, 0)
 
 
 def times_transposed(a: Value, b: Value) -> Value:
@@ -134,11 +134,11 @@ def times_transposed(a: Value, b: Value) -> Value:
 
 
 def _batch_matmul(node: Node) -> Value:
-    a = _swap_last_axes(_typed(node, 0)) if node.option(0, U8) else _typed(node, 0)
+    a = _swap_last_axes(typed(node, 0)) if node.option(0, U8) else typed(node, 0)
     if not node.option(1, U8):
-        return build.matmul(a, _typed(node, 1))
+        return build.matmul(a, typed(node, 1))
     weight = node.matrix(1)
-    return build.linear(a, weight) if weight else times_transposed(a, _typed(node, 1))
+    return build.linear(a, weight) if weight else times_transposed(a, typed(node, 1))
 
 
 def _gather(node: Node, source: int, ids: Value, axis: int) -> Value:
@@ -165,19 +165,9 @@ def _gather_nd(node: Node) -> Value:
     return _gather(node, 0, ids, 0)
 
 
-def _depthwise_conv(node: Node) -> Value:
-    """Only as a step of a causal convolution has it: the filter covers the whole input."""
-    x, taps = _typed(node, 0), _typed(node, 1)
-    is_valid, dilations = node.option(0, U8) == 1, (node.option(5, I32, 1), node.option(6, I32, 1))
-    if len(x.shape) != 4 or x.shape != taps.shape or not is_valid or dilations != (1, 1):
-        raise node.unsupported("a filter that slides")
-    y = build.reduce("sum", build.reduce("sum", build.mul(x, taps), 2), 1)
-    return _activate(node, build.add(y, node.real(2)) if node.has(2) else y, 4)
-
-
 def _gated_delta_update(node: Node) -> list[Value]:
     """One step of Qwen3.5's linear attention. The state is [1, heads, key size, value size]."""
-    queries, keys, values, rate, log_decay, state = (_typed(node, index) for index in range(6))
+    queries, keys, values, rate, log_decay, state = (typed(node, index) for index in range(6))
     require(len(state.shape) == 4, MISFIT)
     _, heads, key_size, value_size = state.shape
 
@@ -204,11 +194,10 @@ OPERATORS: dict[str, Callable[[Node], Value | list[Value]]] = {
     **{name: partial(_unary, function, _NUMBERS) for name, function in _NUMBER_UNARY.items()},
     **{name: partial(_activated_binary, function) for name, function in _WITH_ACTIVATION.items()},
     **{name: partial(_binary, function, _NUMBERS) for name, function in _NUMBER_BINARY.items()},
-    **dict.fromkeys(["QUANTIZE", "DEQUANTIZE"], lambda node: _typed(node, 0)),
+    **dict.fromkeys(["QUANTIZE", "DEQUANTIZE"], lambda node: typed(node, 0)),
     **dict.fromkeys(["SELECT", "SELECT_V2"], _select),
     "BATCH_MATMUL": _batch_matmul,
     "CUSTOM:gated_delta_update": _gated_delta_update,
-    "DEPTHWISE_CONV_2D": _depthwise_conv,
     "DIV": _divide,
     "EMBEDDING_LOOKUP": lambda node: _gather(node, 1, node.real(0), 0),
     "EQUAL": partial(_binary, "eq", _ANY),
@@ -229,7 +218,7 @@ OPERATORS: dict[str, Callable[[Node], Value | list[Value]]] = {
     "REDUCE_MAX": partial(_reduce, partial(build.reduce, "max"), _NUMBERS),
     "REDUCE_MIN": partial(_reduce, partial(build.reduce, "min"), _NUMBERS),
     "SOFTMAX": _softmax,
-    "SQUARE": lambda node: _square(_typed(node, 0, _NUMBERS)),
+    "SQUARE": lambda node: _square(typed(node, 0, _NUMBERS)),
     "SQUARED_DIFFERENCE": lambda node: _square(_binary("sub", _NUMBERS, node)),
     "SUM": partial(_reduce, partial(build.reduce, "sum"), _NUMBERS),
 }

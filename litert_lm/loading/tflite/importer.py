@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from litert_lm.errors import ModelFormatError, UnsupportedModelError
 from litert_lm.graph import Value, build
-from litert_lm.loading.tflite import arithmetic, composites, movement
+from litert_lm.loading.tflite import arithmetic, composites, movement, sliding
 from litert_lm.loading.tflite.constants import FLOAT_TYPES
 from litert_lm.loading.tflite.flatbuffer import I32, require
 from litert_lm.loading.tflite.node import Context, Node, Operand, dtype_of, quantise
@@ -62,7 +62,7 @@ class Importer:
             widens = name == "DEQUANTIZE" or stored.type in FLOAT_TYPES
             if widens and node.output.type in FLOAT_TYPES:
                 return [stored]  # weights keep their stored form
-        if translate := arithmetic.OPERATORS.get(name):
+        if translate := arithmetic.OPERATORS.get(name) or sliding.OPERATORS.get(name):
             result = translate(node)
             return [quantise(result, node.output)] if isinstance(result, Value) else [*result]
         if translate := movement.OPERATORS.get(name):

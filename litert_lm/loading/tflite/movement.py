@@ -67,11 +67,11 @@ def _strided_slice(node: Node) -> Value:
             chosen = chosen[:1]
         else:
             chosen = range(chosen.start, range(x.shape[axis])[: None if open_ends >> axis & 1 else end].stop, stride)
-        x = _every(x, chosen, axis)
+        x = every(x, chosen, axis)
     return x
 
 
-def _every(x: Value, chosen: range, axis: int) -> Value:
+def every(x: Value, chosen: range, axis: int) -> Value:
     require(chosen, MISFIT)
     if chosen.step == 1 or len(chosen) == 1:
         return build.narrow(x, chosen.start, len(chosen), axis)
@@ -125,7 +125,7 @@ def _tile(node: Node) -> Value:
     return x
 
 
-def _pad(x: Value, amounts: Sequence[int], filler: Value | None = None) -> Value:
+def pad(x: Value, amounts: Sequence[int], filler: Value | None = None) -> Value:
     """`amounts` holds, for each axis, how much goes before and how much after."""
     require(len(amounts) == 2 * len(x.shape) and min(amounts, default=0) >= 0, MISFIT)
     filler = build.reshape(filler or build.constant(0, x.dtype), ())
@@ -153,8 +153,8 @@ OPERATORS: dict[str, Callable[[Node], Value | list[Value]]] = {
     "DYNAMIC_UPDATE_SLICE": _update_slice,
     "FILL": lambda node: build.broadcast(node.held(1), node.shape),
     "PACK": _pack,
-    "PAD": lambda node: _pad(node.held(0), node.ints(1)),
-    "PADV2": lambda node: _pad(node.held(0), node.ints(1), node.held(2)),
+    "PAD": lambda node: pad(node.held(0), node.ints(1)),
+    "PADV2": lambda node: pad(node.held(0), node.ints(1), node.held(2)),
     "SLICE": _slice,
     "SPLIT": lambda node: _split(node, node.held(1), node.ints(0)[0]),
     "SPLIT_V": lambda node: _split(node, node.held(0), node.ints(2)[0]),

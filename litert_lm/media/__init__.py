@@ -1,0 +1,1 @@
+"""What lies between a user's image, sound or sentence and an encoder's graph. Nothing here runs a graph."""

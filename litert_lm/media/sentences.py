@@ -1,0 +1,27 @@
+"""What `EmbeddingEngine` asks of a model."""
+
+import abc
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from litert_lm.media.stage import Run
+from litert_lm.text.tokenizer import Tokenizer
+
+
+class SentenceEncoder(abc.ABC):
+    tokenizer: Tokenizer
+    start_ids: list[int]
+    end_ids: list[int]
+    max_length: int  # in tokens, the special ones included
+    normalizes: bool  # unless the caller says
+    wraps_each_chunk: bool  # of a long text, in the special tokens; or else the text as a whole
+    prompts: Mapping[str, str]  # by task, the text that the model's author puts before an input
+    backends: tuple[str, ...] = ()  # empty allows any
+
+    def prepare(self, text: str) -> str:
+        return text
+
+    @abc.abstractmethod
+    def embed(self, inputs: Sequence[list[int]], run: Run) -> np.ndarray:
+        """[len(inputs), size], not normalised."""
