@@ -53,8 +53,11 @@ def test_a_batch_with_one_bad_prompt_is_refused_before_any_work(strict_engine):
     assert engine.generate([]) == []
     with pytest.raises(lm.ContextLengthError):
         engine.generate(["fine", "long " * 300])
-    with pytest.raises(lm.InvalidArgumentError, match="must be text"):
-        engine.generate(["fine", None])
+    for bad in (["fine", None], None, b"bytes", {"role": "user", "content": "Hello"}):
+        with pytest.raises(lm.InvalidArgumentError, match="must be text"):
+            engine.generate(bad)
+    with pytest.raises(lm.InvalidArgumentError, match="Only text"):
+        engine.tokenize(["fine"])
     assert executor_of(engine).rows("prefill") == []
 
 

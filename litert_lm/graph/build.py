@@ -70,6 +70,7 @@ def layer_norm(x: Value, gain: np.ndarray, bias: np.ndarray, epsilon: float) -> 
 
 def rope(x: Value, frequencies: np.ndarray, magnitude: float = 1.0) -> Value:
     _require(len(x.shape) == 2 and 0 < 2 * len(frequencies) <= x.shape[1], "rope", x.shape, frequencies.shape)
+    _require(np.isfinite([*frequencies, magnitude]).all(), "rope", "numbers that are not finite")
     return Value(ops.Rope(_floats(frequencies), magnitude), (x,), x.shape)
 
 

@@ -74,6 +74,14 @@ def random_graph(rng):
         each = linear(maybe(norm, bend)(build.reshape(linear(x, count * width), (count, width))), 5)
         return build.reshape(maybe(lambda x: build.transpose(x, (1, 0)))(each), (count * 5,))
 
+    def recurrence(x):
+        heads, key_size, size = (one_of(rng, sizes) for sizes in ([1, 3], [3, 16], [5, 40]))
+        x = build.convolution(x, floats(rng, rng.integers(2, 6), x.size))
+        q, k = (build.mul(norm(build.reshape(linear(x, heads * key_size), (heads, key_size))), 0.2) for _ in range(2))
+        decay, strength = (build.unary("sigmoid", linear(x, heads)) for _ in range(2))
+        values = build.reshape(linear(x, heads * size), (heads, size))
+        return build.reshape(build.delta_rule(q, k, values, build.mul(decay, -1.0), strength), (heads * size,))
+
     def lookup(x):
         ids = build.cast(build.mul(build.add(build.position(), np.arange(3)), 2), DType.I32)
         found = build.embed(usual_format(rng, 40, one_of(rng, _WIDTHS[:8])), ids)
@@ -83,7 +91,7 @@ def random_graph(rng):
     earlier = [x := maybe(lambda x: build.mul(x, 4.0))(x)]
     for _ in range(rng.integers(1, 3)):
         earlier.append(entry := maybe(bend, norm, norm, bend)(x))
-        inner = one_of(rng, [feed_forward, feed_forward, attention, attention, vectors, lookup])(entry)
+        inner = one_of(rng, [feed_forward, feed_forward, attention, attention, vectors, lookup, recurrence])(entry)
         earlier.append(branch := maybe(bend, norm)(linear(inner, x.size)))
         earlier.append(x := maybe(bend)(build.add(x, branch)))
     x = maybe(lambda x: build.add(x, one_of(rng, earlier)), norm)(x)
@@ -124,7 +132,7 @@ def check(device, seed):
 def _compare(rng, gpu, cpu):
     for executor in (gpu, cpu):
         executor.resize_slots(2)
-    for storage in gpu.slots.caches.values():
+    for storage in [*gpu.slots.caches.values(), *gpu.slots.states.values()]:
         poison(gpu.device, storage.buffer)
     ends, most = [0, 0], gpu.max_rows
     for counts in [(0, most), (0, 1), (most // 3, most // 2), (0, rng.integers(most) + 1), (0, 1)]:

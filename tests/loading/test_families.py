@@ -64,6 +64,8 @@ def test_what_is_not_implemented_is_refused_by_name(name, field, value, named, t
         ("num_attention_heads", "4", "num_attention_heads"),
         ("num_key_value_heads", 4, "shapes do not fit"),
         ("rms_norm_eps", -1, "rms_norm_eps"),
+        ("rms_norm_eps", 1e300, "rms_norm_eps"),
+        ("rope_scaling", {"rope_type": "linear", "factor": float("nan")}, "not finite"),
     ],
 )
 def test_a_config_that_does_not_fit(field, value, named, tmp_path):

@@ -1,6 +1,5 @@
 """A model's config, which remembers what was read so that nothing that matters goes unheeded."""
 
-import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -44,8 +43,8 @@ class Config:
 
     def number(self, name: str, default: float | None = None) -> float:
         value = self.get(name, default)
-        if type(value) not in (int, float) or not 0 < value < math.inf:
-            raise self.invalid(name, "a positive number")
+        if type(value) not in (int, float) or not 1e-30 <= value <= 1e30:  # well within float32
+            raise self.invalid(name, "a positive number, from 1e-30 to 1e30")
         return float(value)
 
     @property
