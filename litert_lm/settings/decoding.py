@@ -124,7 +124,7 @@ class LoraConfig:
 
 @dataclass(frozen=True, slots=True)
 class SpeculativeDecodingConfig:
-    """Drafts come from `draft_model`, which only an engine's config can name, or else from n-grams of the context."""
+    """Drafts come from `draft_model`, which only an engine's config can name, the file's drafter, or n-grams."""
 
     mode: SpeculativeDecodingMode | None = None
     lenience: float | None = None
