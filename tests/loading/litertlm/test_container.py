@@ -9,7 +9,7 @@ from litert_lm_builder.runtime.proto.executor_metadata_pb2 import ExecutorMetada
 
 import litert_lm as lm
 from litert_lm.loading import GraphOptions, open_model
-from litert_lm.loading.litertlm.container import ARTISAN, Kind, Section
+from litert_lm.loading.litertlm.container import DECODER, ARTISAN, Kind, Section
 from litert_lm.loading.model import SamplerDefaults
 from litert_lm.text.metadata import Channel
 from tests.support import mobile_gemma
@@ -138,7 +138,8 @@ def test_a_missing_section(edited, source, without, cause):
 
 def test_missing_weights(tiny_models, tmp_path):
     path = mobile_gemma.write(tmp_path, tiny_models)
-    assert_refused(tf.write_litertlm(path, tf.sections_of(path)[:-1]), lm.ModelFormatError, "lacks the weights")
+    kept = [section for section in tf.sections_of(path) if (section.kind, section.role) != (Kind.WEIGHTS, DECODER)]
+    assert_refused(tf.write_litertlm(path, kept), lm.ModelFormatError, "lacks the weights")
 
 
 def test_bidirectional_attention(edited):
