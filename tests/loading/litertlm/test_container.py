@@ -9,7 +9,7 @@ from litert_lm_builder.runtime.proto.executor_metadata_pb2 import ExecutorMetada
 
 import litert_lm as lm
 from litert_lm.loading import GraphOptions, open_model
-from litert_lm.loading.litertlm.container import DECODER, ARTISAN, Kind, Section
+from litert_lm.loading.litertlm.container import ARTISAN, DECODER, Kind, Section
 from litert_lm.loading.model import SamplerDefaults
 from litert_lm.text.metadata import Channel
 from tests.support import mobile_gemma
