@@ -10,11 +10,13 @@ import numpy as np
 from litert_lm.backends.cpu.attention import REWIND_POSITIONS, LayerCache
 from litert_lm.backends.cpu.matrices import Matrices
 from litert_lm.backends.cpu.plan import Plan, Slot, Step
+from litert_lm.backends.cpu.workers import slices
 from litert_lm.backends.executor import DeviceInfo, Executor, ExecutorOptions, PendingPicks, Pick, Span
 from litert_lm.backends.sampling import pick_token
 from litert_lm.graph import Graph
 
-_DEFAULT_ROWS = 128
+_DEFAULT_ROWS = 512
+_PIECE_ELEMENTS = 2**21  # in the widest value of a piece of prefill
 _MAX_LOGITS = 2**25
 
 
@@ -22,6 +24,8 @@ class CpuExecutor(Executor):
     def __init__(self, graph: Graph, options: ExecutorOptions) -> None:
         super().__init__(graph, options)
         self.max_rows = max(options.prefill_rows, default=_DEFAULT_ROWS)
+        widest = max((value.size for value in graph.schedule(output=False)), default=1)
+        self._piece_rows = self.max_rows if options.prefill_rows else max(1, _PIECE_ELEMENTS // widest // 128) * 128
         self.max_logit_rows = min(self.max_rows, max(1, _MAX_LOGITS // graph.output.size))
         self.max_pending = 1
         self._window = options.ring_caches and min((cache.window for cache in graph.caches if cache.window), default=0)
@@ -55,16 +59,27 @@ class CpuExecutor(Executor):
     ) -> None:
         graph = variant or self.graph
         plan = self._plan(graph, logits, spans[0].embeddings is not None, activations)
-        step = Step(spans, self._slots, self._matrices.workers)
         # Overflow is no fault in itself (a sigmoid's exp has it), and `pick` reports logits that are not finite.
         with self._matrices.blas_threads(), np.errstate(all="ignore"):
-            results = plan.run(step)
-        step.commit_states()
+            for piece in [spans] if logits or activations else self._pieces(spans):
+                step = Step(piece, self._slots, self._matrices.workers)
+                results = plan.run(step)
+                step.commit_states()
         if logits:
             self._spans = spans
             self._logits = step.for_every_row(results[0]).reshape(-1, graph.output.size)
         if activations:
             self._activations = step.for_every_row(results[1]).reshape(len(self._logits), -1)
+
+    def _pieces(self, spans: Sequence[Span]) -> list[Sequence[Span]]:
+        """A long prefill runs in pieces, to save memory, unless its rows see ahead."""
+        slot, start, tokens, embeddings, visible = spans[0]
+        if len(spans) > 1 or visible is not None:
+            return [spans]
+        return [
+            [Span(slot, start + rows.start, tokens[rows], None if embeddings is None else embeddings[rows])]
+            for rows in slices(len(tokens), self._piece_rows)
+        ]
 
     def pick(self, picks: Sequence[Pick]) -> PendingPicks:
         rows = [(self._slots[span.slot], span.start + at) for span in self._spans for at in range(len(span.tokens))]

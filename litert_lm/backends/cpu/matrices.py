@@ -107,3 +107,5 @@ class _Blas:
 
 
 _blas = functools.cache(_Blas)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_blas.cache_clear)  # a thread that the child lacks may have held the lock

@@ -128,3 +128,17 @@ def test_a_window_drops_old_entries_but_none_that_a_resume_needs():
         high_water = max(length, high_water if start else 0)
         assert all(layer._entries.shape[2] < 400 for layer in ring._slots[step % 2].caches.values())
     assert refusals
+
+
+def test_a_wide_prefill_in_pieces_equals_one_that_is_whole():
+    def attention(x):
+        heads = build.reshape(build.narrow(build.unary("tanh", x), 0, 8), (1, 8))
+        return build.attention(heads, build.cache_write(KvCache(1, 8), heads, heads), 1.0)
+
+    x, logits = RNG.standard_normal((301, 2**14), np.float32), []
+    for rows in ((), (512,)):
+        executor = executor_of(attention, 2**14, prefill_rows=rows)
+        executor.forward([Span(0, 0, [0] * 300, x[:300])], logits=False)
+        executor.forward([Span(0, 300, [0], x[300:])], logits=True)
+        logits.append(executor.read_logits())
+    np.testing.assert_array_equal(*logits)
