@@ -1,11 +1,10 @@
 """Runs steps: it uploads their rows, submits their programs, and reads picks back."""
 
 import functools
-import itertools
 import logging
 import struct
 import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Concatenate, ParamSpec, TypeVar
 
 import numpy as np
@@ -43,13 +42,17 @@ def _typed_errors(
     return guarded
 
 
-def _sights(start: int, visible: np.ndarray | None) -> Iterable[int]:
-    """Each row's `sight`, as common.wgsl describes it."""
-    if visible is None:
-        return itertools.repeat(0)
-    positions = start + np.arange(len(visible))
-    behind = np.where(visible[:, 0] > 0, positions - visible[:, 0] + 1, 0)
-    return (behind << 16 | visible[:, 1] - positions).tolist()
+def _describe_rows(span: Span) -> bytes:
+    """Each as a `Row` of common.wgsl."""
+    count = len(span.tokens)
+    if count == 1 and span.visible is None:  # decoding, where numpy's overhead would show
+        return _ROW.pack(span.slot, span.start, 0, 0)
+    positions = np.arange(span.start, span.start + count)
+    first, last = (0, positions) if span.visible is None else span.visible.T
+    sights = np.where(first > 0, positions - first + 1, 0) << 16 | last - positions
+    return (
+        np.stack([np.full(count, span.slot), positions, positions[-1] - positions, sights], 1).astype("<u4").tobytes()
+    )
 
 
 class WebGpuExecutor(Executor):
@@ -119,22 +122,19 @@ class WebGpuExecutor(Executor):
         self, spans: Sequence[Span], *, logits: bool, variant: Graph | None = None, activations: bool = False
     ) -> None:
         self._submit()  # it would see this step's uploads
-        table, end = [], 0
-        for slot, start, tokens, _, visible in spans:
-            last = start + len(tokens) - 1
-            for position, sight in zip(range(start, last + 1), _sights(start, visible), strict=False):
-                table.append(_ROW.pack(slot, position, last - position, sight))
-            end = max(end, last + 1)
+        rows = end = 0
+        for slot, start, tokens, _, _ in spans:
+            rows, end = rows + len(tokens), max(end, start + len(tokens))
             skipped = int(tokens[0] == PICKED)
             if skipped < len(tokens):
                 at = 4 * (slot * self.slots.history_stride + start + skipped)
                 self.device.write(self.slots.history.buffer, np.array(tokens[skipped:], np.int32), at)
-        rows, given = len(table), spans[0].embeddings is not None
+        given = spans[0].embeddings is not None
         step = self.compiler.step(
             rows, logits=logits, end=end, spans=len(spans), given=given, variant=variant, activations=activations
         )
         self._weights.finish_uploads()
-        self.device.write(self.compiler.resources.step_rows.buffer, b"".join(table))
+        self.device.write(self.compiler.resources.step_rows.buffer, b"".join(map(_describe_rows, spans)))
         if given:
             embeddings = [span.embeddings for span in spans if span.embeddings is not None]
             self.device.write(step.embeddings, np.concatenate(embeddings, dtype=np.float32))

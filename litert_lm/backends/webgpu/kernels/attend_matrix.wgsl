@@ -17,6 +17,7 @@
 #set score_stride = keys + 4
 #set weight_stride = keys // 2 + 4
 #set across = layout.head_size // side // 2
+#import "tiles.wgsl" as tiles with context
 #include "math.wgsl"
 #include "cache.wgsl"
 {{ step_rows() }}
@@ -49,15 +50,7 @@ var<workgroup> lane_totals: array<f32, {{ threads }}>;
 @compute @workgroup_size({{ threads }})
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(subgroup_id) subgroup: u32, @builtin(subgroup_invocation_id) subgroup_lane: u32) {
   let thread = subgroup * {{ tile.subgroup_size }}u + subgroup_lane;
-  let first_row = group.x * {{ tile.rows }}u;
-  let row = step_rows[first_row];
-  let last_row = min(row.rows_left_in_span, {{ tile.rows - 1 }}u);
-  let cache_head = group.y / {{ query_heads // layout.heads }}u;
-  let first = first_visible(row);
-  let last = last_visible(step_rows[first_row + last_row]);
-  let share = ((last - first) / {{ tile.splits * keys }}u + 1u) * {{ keys }}u;
-  let start = first + group.z * share;
-  let end = min(start + share, last + 1u);
+{{ tiles.attention_tile(keys) }}
   let matrix_row = subgroup / 2u * {{ side }}u;
   let matrix_half = subgroup % 2u;
   let own_row = thread / {{ lanes }}u;

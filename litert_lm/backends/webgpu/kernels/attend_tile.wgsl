@@ -11,6 +11,7 @@
 #set query_loads = ceil_div(tile.rows * stage, threads)
 #set key_loads = ceil_div(keys * stage, threads)
 #set own_quads = ceil_div(layout.quads, tile.lanes)
+#import "tiles.wgsl" as tiles with context
 #include "math.wgsl"
 #include "cache.wgsl"
 {{ step_rows() }}
@@ -37,15 +38,7 @@ var<workgroup> lane_totals: array<vec4f, {{ threads }}>;
 
 @compute @workgroup_size({{ threads }})
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
-  let first_row = group.x * {{ tile.rows }}u;
-  let row = step_rows[first_row];
-  let last_row = min(row.rows_left_in_span, {{ tile.rows - 1 }}u);
-  let cache_head = group.y / {{ query_heads // layout.heads }}u;
-  let first = first_visible(row);
-  let last = last_visible(step_rows[first_row + last_row]);
-  let share = ((last - first) / {{ tile.splits * keys }}u + 1u) * {{ keys }}u;
-  let start = first + group.z * share;
-  let end = min(start + share, last + 1u);
+{{ tiles.attention_tile(keys) }}
   let lane = thread % {{ tile.lanes }}u;
   let row_lane = thread / {{ tile.lanes }}u;
   let own_rows = row_lane * 4u + vec4u(0u, 1u, 2u, 3u);

@@ -15,10 +15,10 @@
 #set x_loads = ceil_div(tile.rows * tile.blocks * vectors, threads)
 #set factor_loads = ceil_div(tile.rows * tile.blocks, threads) if int8 else 0
 #set weight_loads = ceil_div(tile.columns * tile.blocks, threads)
-#set share = ceil_div(ceil_div(format.blocks, tile.blocks), tile.splits) * tile.blocks
 #set ragged = format.blocks % tile.blocks != 0
 #set x_stride = tile.rows + tile.padding
 #set stores = "floats"
+#import "tiles.wgsl" as tiles with context
 #include "math.wgsl"
 #include "weight.wgsl"
 #include "product_output.wgsl"
@@ -47,21 +47,16 @@ fn x_quad(row: u32, vector: u32) -> vec4u { return x[row * BLOCKS * 2u + min(vec
     if {{ block }} + factor_item{{ j }} % {{ tile.blocks }}u >= BLOCKS { next_factor{{ j }} = vec2f(); }
     #endif
     #endfor
-    #for j in range(weight_loads)
-    next_block{{ j }} = load_block(weight_row{{ j }}, min({{ block }} + weight_item{{ j }} % {{ tile.blocks }}u, BLOCKS - 1u));
-    #endfor
+{{ tiles.fetch_weights(block, weight_loads) }}
 #endmacro
 
 @compute @workgroup_size({{ threads }})
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
-  let first_row = group.x * {{ tile.rows }}u;
-  let first_column = group.y * {{ tile.columns // halves }}u;
-  let first_block = group.z * {{ share }}u;
-  let end_block = min(first_block + {{ share }}u, BLOCKS);
+{{ tiles.product_tile(threads, halves, weight_loads) }}
   let column_lane = thread % {{ column_lanes }}u;
   let row_lane = thread / {{ column_lanes }}u;
 
-  // What this thread stages. Spare threads repeat the last item.
+  // The inputs that this thread stages. Spare threads repeat the last item.
   #for j in range(x_loads)
   let x_item{{ j }} = min(thread + {{ j * threads }}u, {{ tile.rows * tile.blocks * vectors - 1 }}u);
   var next_x{{ j }}: {{ vector_type }};
@@ -69,12 +64,6 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
   #for j in range(factor_loads)
   let factor_item{{ j }} = min(thread + {{ j * threads }}u, {{ tile.rows * tile.blocks - 1 }}u);
   var next_factor{{ j }}: vec2f;
-  #endfor
-  #for j in range(weight_loads)
-  let weight_item{{ j }} = min(thread + {{ j * threads }}u, {{ tile.columns * tile.blocks - 1 }}u);
-  let tile_column{{ j }} = weight_item{{ j }} / {{ tile.blocks }}u;
-  let weight_row{{ j }} = weight_row(first_column + tile_column{{ j }} % {{ tile.columns // halves }}u, tile_column{{ j }} / {{ tile.columns // halves }}u);
-  var next_block{{ j }}: Block;
   #endfor
   #for m in range(tile.row_depth)
   #for n in range(tile.column_depth)

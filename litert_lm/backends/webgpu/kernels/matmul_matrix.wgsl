@@ -14,9 +14,9 @@
 #set stride = vectors + 1
 #set x_loads = ceil_div(tile.rows * vectors, threads)
 #set weight_loads = ceil_div(tile.columns * tile.blocks, threads)
-#set share = ceil_div(ceil_div(format.blocks, tile.blocks), tile.splits) * tile.blocks
 #set sum_stride = tile.column_depth // 4 + 1
 #set stores = "quads"
+#import "tiles.wgsl" as tiles with context
 #include "math.wgsl"
 #include "weight.wgsl"
 #include "product_output.wgsl"
@@ -33,32 +33,21 @@ var<workgroup> staged: array<vec4u, {{ [(tile.rows + tile.columns) * stride, sub
     if {{ block }} * 4u + x_item{{ j }} % {{ vectors }}u >= BLOCKS * 4u { next_x{{ j }} = vec4u(); }
     #endif
     #endfor
-    #for j in range(weight_loads)
-    next_block{{ j }} = load_block(weight_row{{ j }}, min({{ block }} + weight_item{{ j }} % {{ tile.blocks }}u, BLOCKS - 1u));
-    #endfor
+{{ tiles.fetch_weights(block, weight_loads) }}
 #endmacro
 
 @compute @workgroup_size({{ threads }})
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(subgroup_id) subgroup: u32, @builtin(subgroup_invocation_id) lane: u32) {
   let thread = subgroup * {{ tile.subgroup_size }}u + lane;
-  let first_row = group.x * {{ tile.rows }}u;
-  let first_column = group.y * {{ tile.columns // halves }}u;
-  let first_block = group.z * {{ share }}u;
-  let end_block = min(first_block + {{ share }}u, BLOCKS);
+{{ tiles.product_tile(threads, halves, weight_loads) }}
   let own_row = subgroup / {{ column_groups }}u * {{ tile.row_depth }}u;
   let own_column = subgroup % {{ column_groups }}u * {{ tile.column_depth // halves }}u;
 
-  // What this thread stages. Spare threads repeat the last item.
+  // The inputs that this thread stages. Spare threads repeat the last item.
   #for j in range(x_loads)
   let x_item{{ j }} = min(thread + {{ j * threads }}u, {{ tile.rows * vectors - 1 }}u);
   let x_at{{ j }} = (first_row + x_item{{ j }} / {{ vectors }}u) * BLOCKS * 4u;
   var next_x{{ j }}: vec4u;
-  #endfor
-  #for j in range(weight_loads)
-  let weight_item{{ j }} = min(thread + {{ j * threads }}u, {{ tile.columns * tile.blocks - 1 }}u);
-  let tile_column{{ j }} = weight_item{{ j }} / {{ tile.blocks }}u;
-  let weight_row{{ j }} = weight_row(first_column + tile_column{{ j }} % {{ tile.columns // halves }}u, tile_column{{ j }} / {{ tile.columns // halves }}u);
-  var next_block{{ j }}: Block;
   #endfor
   #for m in range(down)
   #for n in range(across)
