@@ -16,9 +16,9 @@ from litert_lm.progress import with_progress
 
 GROUP_SIZE = 32
 # Small enough to stay in a core's cache, and large enough that threads seldom wait for the interpreter's lock.
-_BLOCK_ELEMENTS = 2**18
-_BLOCKS_PER_RELEASE = 64
-_MAX_THREADS = 16
+_BLOCK_ELEMENTS = 2**20
+_BLOCKS_PER_RELEASE = 16
+_MAX_THREADS = 8
 # Each int4 group tries mapping its largest value to each of these codes. Past -8, that value is clipped.
 _INT4_PEAKS = (-7.2, -7.6, -8.0, -8.4)
 

@@ -10,7 +10,8 @@ _CHUNK = 32
 def scan(op: ops.Scan, state: np.ndarray, inputs: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     if isinstance(op, ops.Convolution):
         rows, window = len(inputs[0]), np.concatenate([state, inputs[0]])
-        return sum(tap * window[at : at + rows] for at, tap in enumerate(op.taps)), window[rows:].copy()
+        windows = np.lib.stride_tricks.sliding_window_view(window, len(op.taps), axis=0)
+        return np.einsum("rct,tc->rc", windows, op.taps), window[rows:].copy()
     outputs = []
     for at in range(0, len(inputs[0]), _CHUNK):
         output, state = _delta_rule(state, *(each[at : at + _CHUNK].swapaxes(0, 1) for each in inputs))
