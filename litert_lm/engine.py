@@ -307,7 +307,7 @@ class Engine:
             raise InvalidArgumentError("generate gives one reply a prompt. For several candidates, use a session.")
         return self._runtime.open(config)
 
-    def _encode(self, context: Context, prompt: str) -> list[int]:
+    def _encode(self, context: Context, prompt: object) -> list[int]:
         if not isinstance(prompt, str):
             raise InvalidArgumentError(f"A prompt must be text, not {prompt!r:.80}.")
         if context.config.apply_prompt_template:
