@@ -140,6 +140,11 @@ class Executor(abc.ABC):
     def read_logits(self) -> np.ndarray:
         """The last step's [rows, vocabulary] logits."""
 
+    def request_logits(self) -> Callable[[], np.ndarray]:
+        """`read_logits`, put off to a call that may come after further steps. Call it once."""
+        logits = self.read_logits()
+        return lambda: logits
+
     @abc.abstractmethod
     def read_activations(self) -> np.ndarray:
         """The last step's [rows, size] activations."""

@@ -2,7 +2,8 @@
 
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -47,6 +48,14 @@ class Encoders:
     def run(self, stage: Stage, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Packs as many inputs into a step as fit."""
         outputs: list[np.ndarray] = []
+        unread: deque[tuple[Callable[[], np.ndarray], np.ndarray]] = deque()
+
+        def read() -> None:
+            result, lengths = unread.popleft()
+            if not np.isfinite(rows := result()).all():
+                raise NumericalError("An encoder's output is not finite. Check the model, or use FLOAT32 activations.")
+            outputs.extend(np.split(rows, lengths.cumsum()[:-1]))
+
         for batch in _batches(inputs, stage.row_counts[-1]):
             lengths = np.array([len(rows) for rows in batch])
             self.check_open()
@@ -54,13 +63,14 @@ class Encoders:
                 executor = self.executor(stage)
                 try:
                     executor.forward([packed(np.concatenate(batch), lengths, stage.causal)], logits=True)
-                    rows = executor.read_logits()
+                    unread.append((executor.request_logits(), lengths))
                 except BaseException:
                     executor.reset()
                     raise
-            if not np.isfinite(rows).all():
-                raise NumericalError("An encoder's output is not finite. Check the model, or use FLOAT32 activations.")
-            outputs += np.split(rows, lengths.cumsum()[:-1])
+            if len(unread) > 1:  # while the device runs this step
+                read()
+        if unread:
+            read()
         return outputs
 
     def close(self) -> None:

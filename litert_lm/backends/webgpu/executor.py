@@ -5,7 +5,7 @@ import logging
 import struct
 import traceback
 from collections.abc import Callable, Sequence
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -63,6 +63,7 @@ class WebGpuExecutor(Executor):
         self._unsubmitted: list[Command] = []
         self._last_logits: tuple[Step, int] | None = None
         self._unread = 0  # picks
+        self._spare_staging: dict[int, Any] = {}  # by size
         self._waits = options.wait_after_submit or options.short_submissions
         capabilities = self.device.capabilities
 
@@ -184,19 +185,33 @@ class WebGpuExecutor(Executor):
         return result
 
     def read_logits(self) -> np.ndarray:
+        return self.request_logits()()
+
+    def request_logits(self) -> Callable[[], np.ndarray]:
         assert self._last_logits
         step, rows = self._last_logits
-        return self._read(step.logits, rows, self.graph.output.size)
+        return self._request(step.logits, rows, self.graph.output.size)
 
     def read_activations(self) -> np.ndarray:
         assert self._last_logits and self.graph.activations
         step, rows = self._last_logits
-        return self._read(step.activations, rows, self.graph.activations.size)
+        return self._request(step.activations, rows, self.graph.activations.size)()
 
     @_typed_errors
-    def _read(self, buffer: object, rows: int, size: int) -> np.ndarray:
-        self._submit()
-        return self.device.read(buffer, 4 * rows * size).view(np.float32).reshape(rows, size)
+    def _request(self, buffer: Any, rows: int, size: int) -> Callable[[], np.ndarray]:
+        # Sizes go up in powers of two, so that the next step can mostly use the same staging buffer.
+        nbytes = min(buffer.size, 1 << (4 * rows * size - 1).bit_length())
+        staging = self._spare_staging.pop(nbytes, None) or self.device.staging_buffer(nbytes)
+        commands, self._unsubmitted = self._unsubmitted, []
+        read = self.device.submit_and_read(self.device.encode(commands), buffer, staging)
+
+        def result() -> np.ndarray:
+            with self.device.typed_errors():
+                values = read().view(np.float32)[: rows * size].reshape(rows, size)
+            self._spare_staging = {nbytes: staging}
+            return values
+
+        return result
 
     @_typed_errors
     def resize_slots(self, count: int) -> None:
@@ -234,5 +249,5 @@ class WebGpuExecutor(Executor):
         self.compiler.reset()
 
     def close(self) -> None:
-        self._unsubmitted, self._last_logits = [], None
+        self._unsubmitted, self._last_logits, self._spare_staging = [], None, {}
         self.compiler.close()

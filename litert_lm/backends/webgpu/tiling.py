@@ -214,7 +214,9 @@ class Tiler:
         if self._matrix and layout.head_size % (2 * self._matrix[0]) == 0 and layout.head_size <= 256:
             tile, groups = AttendTile(2 * self._matrix[0], 0, 1, *self._matrix), 2 * self._enough_groups
         else:
-            tile = AttendTile(32, 16, 1) if self.device.shared_bytes >= 24 * 1024 else AttendTile(16, 8, 1)
+            # Lanes divide a head's quads among them, so a narrow head has fewer, and more rows.
+            roomy = AttendTile(64, 8, 1) if layout.quads <= 24 else AttendTile(32, 16, 1)
+            tile = roomy if self.device.shared_bytes >= 24 * 1024 else AttendTile(16, 8, 1)
             groups = 4 * self._enough_groups
         return tile._replace(splits=min(8, ceil_div(groups, ceil_div(rows, tile.rows) * query_heads)))
 
