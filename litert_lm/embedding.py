@@ -112,6 +112,8 @@ class EmbeddingEngine:
         if isinstance(contents_batch, str | Content):
             raise TypeError("compute_embedding_batch takes a list of inputs. For one, call compute_embedding.")
         options = options or EmbeddingOptions()
+        if (options.output_size or 0) > self._model.size:
+            raise InvalidArgumentError(f"output_size is {options.output_size}, but the model gives {self._model.size}.")
         texts = [self._model.prepare(_text(contents)) for contents in contents_batch]
         groups = (self._vectors(texts[at : at + _GROUP], at, options) for at in range(0, len(texts), _GROUP))
         return [EmbeddingResponse(vector) for vectors in groups for vector in vectors.tolist()]
@@ -134,8 +136,6 @@ class EmbeddingEngine:
         if len(vectors) > len(chunks):
             counts = np.array([len(each) for each in chunks])
             vectors = np.add.reduceat(vectors, counts.cumsum() - counts) / counts[:, None].astype(np.float32)
-        if (options.output_size or 0) > vectors.shape[1]:
-            raise InvalidArgumentError(f"output_size is {options.output_size}, but the model gives {vectors.shape[1]}.")
         vectors = vectors[:, : options.output_size]
         if model.normalizes if options.normalize is None else options.normalize:
             vectors = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)

@@ -150,3 +150,8 @@ def test_a_litertlm_file_is_fed_as_googles_runtime_feeds_it(tmp_path, tiny_model
     assert np.linalg.norm(vectors(engine, ["the river"])) == pytest.approx(1)
     assert vectors(lm.EmbeddingEngine(path, CPU, min_input_length=12), ["the river"], normalize=False)[0, 4] == 16
     assert lm.EmbeddingEngine(path, CPU, max_input_length=6).max_input_length == 8
+
+
+def test_model_info(tmp_path):
+    info = lm.ModelInfo(media.sentence_model(tmp_path, "gemma"))
+    assert (info.is_embedding_model, info.embedding.dimension, info.max_context_tokens) == (True, 40, 128)

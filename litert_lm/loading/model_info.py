@@ -2,13 +2,14 @@
 
 import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 from litert_lm.errors import ClosedError
 from litert_lm.loading import files
 from litert_lm.loading.description import Description
-from litert_lm.loading.locate import locate, open_model
-from litert_lm.loading.model import Model
+from litert_lm.loading.locate import locate, open_model, open_sentence_encoder
+from litert_lm.loading.model import Model, SamplerDefaults
 from litert_lm.settings import LiteRtLmModality, LiteRtLmModelType, LiteRtLmNpuBrand, SamplerConfig
 
 
@@ -30,6 +31,8 @@ class ModelInfo:
             from litert_lm.loading.litertlm import describe_litertlm
 
             self._description = describe_litertlm(path)
+        elif (path / "modules.json").is_file():
+            self._description = _describe_sentence_encoder(path)
         else:
             self._description = _describe(open_model(path))
         self.llm = None if self.is_embedding_model else LlmCapability(self)
@@ -144,6 +147,14 @@ class EmbeddingCapability(_Capability):
     @property
     def signature_selection(self) -> list[int] | None:
         return self._info._facts.embedding_lengths
+
+
+def _describe_sentence_encoder(path: Path) -> Description:
+    model = open_sentence_encoder(path, 1, None)
+    backends = {"text": ("cpu", "gpu")}
+    return Description(
+        backends, model.max_length, SamplerDefaults(), False, False, is_embedding=True, embedding_size=model.size
+    )
 
 
 def _describe(model: Model) -> Description:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import litert_lm as lm
 from tests.compat.real_use import observe
+from tests.support.media import sentence_model
 
 GOOGLE = json.loads((Path(__file__).parent / "google.json").read_text(encoding="utf-8"))
 PUBLIC_NAMES = GOOGLE.pop("public names")
@@ -23,13 +24,14 @@ def test_a_program_observes_the_same_under_both_packages(tiny_models):
     assert observe(tiny_models) == expected
 
 
-def test_every_public_name_of_googles_exists(tiny_models):
+def test_every_public_name_of_googles_exists(tiny_models, tmp_path):
     path = tiny_models / "llama_f32.litertlm"
     with lm.Engine(path, lm.Backend.CPU()) as engine:
         # Some of Google's class attributes are instance attributes here.
         instances = {
             "Engine": engine,
             "Benchmark": lm.Benchmark(path, lm.Backend.CPU()),
+            "EmbeddingEngine": lm.EmbeddingEngine(sentence_model(tmp_path, "bert"), lm.Backend.CPU()),
             "ModelInfo": lm.ModelInfo(path),
         }
         missing = [
@@ -37,9 +39,7 @@ def test_every_public_name_of_googles_exists(tiny_models):
             for name, attributes in PUBLIC_NAMES.items()
             for owner in [instances.get(name.removeprefix("Abstract")) or getattr(lm, name)]
             for attribute in attributes
-            if name != "EmbeddingEngine"  # which cannot be created
-            and not hasattr(owner, attribute)
-            and attribute not in getattr(owner, "__dataclass_fields__", ())
+            if not hasattr(owner, attribute) and attribute not in getattr(owner, "__dataclass_fields__", ())
         ]
     assert missing == []
 

@@ -1,5 +1,6 @@
 """From files to logits, against transformers and Google's runtime."""
 
+import lzma
 import os
 
 import numpy as np
@@ -11,6 +12,7 @@ from tests.support.checkpoints import edit_json
 from tests.support.models import FIXTURES, golden
 
 EXACT = lm.ActivationDataType.FLOAT32
+THOROUGH = bool(os.environ.get("LITERT_LM_THOROUGH"))
 GREEDY = lm.SamplerConfig(top_k=1)
 
 
@@ -29,7 +31,9 @@ def tiny_prompt(parts):
 
 
 @pytest.mark.parametrize("case", media.CASES)
-def test_tiny_models_match_transformers(multimodal, device, case):
+def test_tiny_models_match_transformers(multimodal, backend, device, case):
+    if (backend, case) == ("gpu", "smolvlm") and not THOROUGH:
+        pytest.skip("Gemma 3 has the same encoder; set LITERT_LM_THOROUGH=1")
     (name, parts), expected = media.CASES[case], media.references()[case]
     with lm.Engine(multimodal(name), device, 512, activation_data_type=EXACT) as engine:
         count, ours = scores(engine, tiny_prompt(parts))
@@ -42,7 +46,7 @@ def test_tiny_models_match_transformers(multimodal, device, case):
         assert chat._context.tokens[count:] == expected["reply"]
 
 
-@pytest.mark.parametrize("case", ["gemma3", "gemma4-audio"])
+@pytest.mark.parametrize("case", media.CASES if THOROUGH else ["gemma4-audio"])
 def test_the_default_precision_stays_close(multimodal, gpu_adapter, case):
     name, parts = media.CASES[case]
     with lm.Engine(multimodal(name), lm.Backend.GPU(), 512) as engine:
@@ -65,7 +69,7 @@ def test_a_chunk_that_cannot_hold_an_image_is_refused(multimodal):
 
 @pytest.mark.parametrize(("layout", "budget"), [("whole", 64), ("tiled", None)])
 def test_smolvlm_matches_transformers(layout, budget):
-    if layout == "tiled" and not os.environ.get("LITERT_LM_THOROUGH"):
+    if layout == "tiled" and not THOROUGH:
         pytest.skip("thirteen tiles take long on a CPU; set LITERT_LM_THOROUGH=1")
     expected, image = (
         media.references()[f"SmolVLM {layout}"],
@@ -84,6 +88,44 @@ def test_a_gemma_3_file_gives_googles_reply(tiny_models, device):
     with lm.Engine(tiny_models / "gemma3_vision_int8.litertlm", device) as engine:
         reply = engine.create_conversation(sampler_config=GREEDY, max_output_tokens=24).send_message(message)
     assert reply == expected["reply"]
+
+
+@pytest.fixture(scope="module")
+def gemma4_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("gemma4") / "model.litertlm"
+    path.write_bytes(lzma.decompress((FIXTURES / "gemma4-media.litertlm.xz").read_bytes()))
+    return path
+
+
+@pytest.mark.parametrize("case", media.FILE_CASES)
+def test_a_gemma_4_file_matches_its_checkpoint_in_transformers(gemma4_file, backend, device, case):
+    if backend == "gpu" and not THOROUGH:
+        pytest.skip("its many generic kernels compile slowly; set LITERT_LM_THOROUGH=1")
+    with lm.Engine(gemma4_file, device, activation_data_type=EXACT) as engine:
+        session = engine.create_session()
+        session.run_prefill(tiny_prompt(media.FILE_CASES[case][1]))
+        # The file closes with an embedding, whose per-layer input is not the closing token's. Use the token.
+        tokens = session._context.tokens
+        closing = max(at for at, token in enumerate(tokens) if token < 0)
+        (tokens[closing],) = engine.tokenize("<image|>" if case == "file-image" else "<audio|>")
+        count, ours = len(tokens), session.run_text_scoring([media.TARGET]).token_scores[0]
+    assert count == media.references()[case]["prompt_tokens"]
+    np.testing.assert_allclose(ours, media.references()[case]["scores"], atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("part", "expected"),
+    [
+        (content("wide"), ("\ufffd\ufffd1J e", 95)),
+        (lm.Content.AudioBytes(media.wav(media.tones(9.5))), ("\ufffd" * 5 + "Ψ\ufffdaw<|image>\ufffd\ufffd", 279)),
+    ],
+    ids=["image", "audio in two stretches"],
+)
+def test_a_gemma_4_file_gives_googles_reply(gemma4_file, part, expected):
+    """The text and the token count are what litert-lm-api 0.20.1 gives."""
+    chat = lm.Engine(gemma4_file, lm.Backend.CPU()).create_conversation(sampler_config=GREEDY, max_output_tokens=12)
+    reply = chat.send_message(lm.Contents.of(part, media.QUESTION))
+    assert (str(reply), chat.token_count) == expected
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from litert_lm.loading import hub
+from tests.support import media
 from tests.support.adapters import write_adapter
 from tests.support.chat import TOKENIZER, chat_model
 from tests.support.models import SMOLLM2
@@ -21,7 +22,18 @@ def readers_folder(tiny_models, tmp_path, monkeypatch):
     stops = [1, *range(TOKENIZER.vocabulary_size, 512)]
     (stand_in / "generation_config.json").write_text(json.dumps({"eos_token_id": stops}))
     download = hub.download
-    monkeypatch.setattr(hub, "download", lambda name, file: download(name, file) if name == SMOLLM2 else stand_in)
+    encoders = {
+        media.SMOLVLM: lambda: media.multimodal_model(tmp_path / "vision", "smolvlm"),
+        "google/gemma-4-E2B-it": lambda: media.multimodal_model(tmp_path / "audio", "gemma4"),
+        media.MINILM: lambda: media.sentence_model(tmp_path / "sentences", "bert"),
+    }
+
+    def download_tiny(name, file):
+        return download(name, file) if name == SMOLLM2 else encoders.get(name, lambda: stand_in)()
+
+    monkeypatch.setattr(hub, "download", download_tiny)
+    media.picture().save(tmp_path / "photo.jpg")
+    (tmp_path / "speech.wav").write_bytes(media.file_of("sound"))
     (tmp_path / "model.litertlm").symlink_to(tiny_models / "llama_f32.litertlm")
     write_adapter(tmp_path / "my-adapter", "attention")
     monkeypatch.chdir(tmp_path)

@@ -98,6 +98,8 @@ CASES = {
     "gemma4-audio": ("gemma4", ["sound"]),
     "gemma3n-audio": ("gemma3n", ["sound"]),
 }
+# Those of gemma4-media.litertlm.xz. The converter leaves padding unmasked, so its image fills the budget exactly.
+FILE_CASES = {"file-image": ("gemma4-convertible", ["full"]), "file-audio": ("gemma4-convertible", ["sound"])}
 
 _BERT = {
     "vocab_size": _VOCABULARY, "hidden_size": 48, "intermediate_size": 80, "num_hidden_layers": 2,
@@ -167,6 +169,5 @@ def wav(samples, rate=16_000):
 
 
 def file_of(part):
-    return {"wide": lambda: saved(picture()), "tall": lambda: saved(picture(50, 131)), "sound": lambda: wav(tones())}[
-        part
-    ]()
+    sizes = {"wide": (120, 70), "tall": (50, 131), "full": (120, 84)}
+    return wav(tones()) if part == "sound" else saved(picture(*sizes[part]))

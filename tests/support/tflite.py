@@ -22,7 +22,7 @@ _TYPES = {name: code for code, name in TENSOR_TYPES.items()}
 _OPTIONS_TYPES = {
     "ADD": 11, "MUL": 21, "SUB": 28, "DIV": 29, "FULLY_CONNECTED": 8, "SOFTMAX": 9, "CONCATENATION": 10,
     "BATCH_MATMUL": 101, "GELU": 116, "PACK": 59, "UNPACK": 64, "GATHER": 23, "ONE_HOT": 61, "STRIDED_SLICE": 32,
-    "SPLIT": 35, "SPLIT_V": 79, "DEPTHWISE_CONV_2D": 2, "SQUEEZE": 30,
+    "SPLIT": 35, "SPLIT_V": 79, "DEPTHWISE_CONV_2D": 2, "CONV_2D": 1, "AVERAGE_POOL_2D": 5, "SQUEEZE": 30,
     **dict.fromkeys(["MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_ALL", "REDUCE_ANY"], 27),
 }  # fmt: skip
 _BLOCK = 16384

@@ -27,6 +27,20 @@ def updated(x, update, *starts):
     return x
 
 
+def sliding_cases():
+    image, kernel = random.normal(size=(2, 7, 6, 3)).astype(f32), random.normal(size=(4, 3, 2, 3)).astype(f32)
+    taps = random.normal(size=(1, 3, 2, 6)).astype(f32)
+    # Padding (0 is SAME, 1 is VALID), the stride down and across, and the rows and columns that SAME adds.
+    for padding, down, across, added in [(1, 3, 2, 0), (1, 1, 2, 0), (0, 2, 1, [(0, 0), (1, 1), (0, 1), (0, 0)])]:
+        windows = np.lib.stride_tricks.sliding_window_view(np.pad(image, added), (3, 2), (1, 2))[:, ::down, ::across]
+        options = {0: u8(padding), 1: i32(across), 2: i32(down)}
+        yield "CONV_2D", [Given(image), kernel, ROW], options, np.einsum("bhwcij,oijc->bhwo", windows, kernel) + ROW
+        doubled = np.einsum("bhwcij,ijc->bhwc", windows.repeat(2, axis=3), taps[0])
+        yield "DEPTHWISE_CONV_2D", [Given(image), taps, np.zeros(6, f32)], options | {3: i32(2)}, doubled
+        if padding:
+            yield "AVERAGE_POOL_2D", [Given(image)], options | {3: i32(2), 4: i32(3)}, windows.mean((4, 5))
+
+
 def gated_delta_case():
     shapes = [(1, 2, 1, 3), (1, 2, 1, 3), (1, 4, 1, 2), (1, 4, 1), (1, 4, 1)]
     q, k, v, rate, log_decay = operands = [random.normal(size=shape).astype(f32) for shape in shapes]
@@ -99,5 +113,6 @@ CASES = [
         {0: u8(1), 1: i32(1), 2: i32(1), 3: i32(1)},
         (X * Y).sum((0, 1))[None, None, None] + ROW,
     ),
+    *sliding_cases(),
     gated_delta_case(),
 ]

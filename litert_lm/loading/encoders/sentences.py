@@ -44,6 +44,7 @@ class SentenceTransformer(SentenceEncoder):
         pooling = files.read_json(poolings / "config.json")
         self._poolings = _poolings(pooling, poolings)
         self.stage, positions = _transformer(folder)
+        self.size = self._head(np.zeros((1, len(self._poolings) * self.stage.graph.output.size), np.float32)).size
 
         vocabulary = TokenizerFiles(folder)
         self.tokenizer = vocabulary.load()
@@ -91,7 +92,10 @@ class SentenceTransformer(SentenceEncoder):
         count = max(1, 16 * STEP_ROWS // max(map(len, arrays)))
         outputs = (rows for at in range(0, len(arrays), count) for rows in run(self.stage, arrays[at : at + count]))
         vectors = np.array([[pool(rows) for pool in self._poolings] for rows in outputs]).reshape(len(inputs), -1)
-        return functools.reduce(lambda x, layer: layer(x), self._dense, vectors)
+        return self._head(vectors)
+
+    def _head(self, pooled: np.ndarray) -> np.ndarray:
+        return functools.reduce(lambda x, layer: layer(x), self._dense, pooled)
 
 
 def _transformer(folder: Path) -> tuple[Stage, int]:
@@ -143,9 +147,4 @@ def _dense_layer(folder: Path) -> Callable[[np.ndarray], np.ndarray]:
     weight = linear.matrix().to_float32().T
     bias = linear.array("bias").astype(np.float32) if linear.has("bias") else np.float32(0)
     checkpoint.check_all_used()
-
-    def layer(x: np.ndarray) -> np.ndarray:
-        with files.interpreting(path):
-            return function(x @ weight + bias)
-
-    return layer
+    return lambda x: function(x @ weight + bias)

@@ -1,5 +1,6 @@
 """An embedding file: a token embedder, and an encoder for each of a few lengths that pools as well."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -37,6 +38,8 @@ class TextEncoder(SentenceEncoder):
             for encoder in encoders:
                 encoder.expect(*EMBEDDERS, "input_mask")
                 require(len(encoder.inputs.get("embeddings", ())) == 3, "its encoder takes no embeddings")
+            sizes = {math.prod(encoder.outputs[encoder.main_output]) for encoder in encoders}
+            require(len(sizes) == 1, "its encoders give vectors of different sizes")
             wanted = {name for encoder in encoders for name in encoder.inputs}
             self._embedders = {name: _stage(container, role) for name, role in EMBEDDERS.items() if name in wanted}
             self.tokenizer = metadata.load_tokenizer(metadata.tokenizer_section(container))
@@ -44,6 +47,7 @@ class TextEncoder(SentenceEncoder):
         specs = metadata.token_spec(settings.bos_token), metadata.token_spec(settings.eos_token)
         self.start_ids, self.end_ids = (list(spec_ids(spec, self.tokenizer)) if spec else [] for spec in specs)
 
+        self.size = sizes.pop()
         lengths = sorted(map(_length, encoders))
         if max(min_length, max_length or 0) > lengths[-1]:
             raise InvalidArgumentError(f"{path} takes at most {lengths[-1]} tokens; lower the input lengths.")

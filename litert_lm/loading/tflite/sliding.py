@@ -59,9 +59,10 @@ def _depthwise_convolution(node: Node) -> Value:
     taps = typed(node, 1)
     require(len(taps.shape) == 4, _MISFIT)
     windows = _windows(node, taps.shape[1:3], 5)
-    if windows.shape[-1] != taps.shape[3]:
-        raise node.unsupported("a depth multiplier")
-    return _biased(node, build.reduce("sum", build.mul(windows, build.reshape(taps, windows.shape[3:])), 3), 4)
+    # Each channel may have several filters.
+    taps = build.reshape(taps, (*windows.shape[3:], taps.shape[3] // windows.shape[4]))
+    sums = build.reduce("sum", build.mul(build.reshape(windows, (*windows.shape, 1)), taps), 3)
+    return _biased(node, build.reshape(sums, node.shape), 4)
 
 
 def _average_pool(node: Node) -> Value:
