@@ -10,6 +10,7 @@ sentences: batched embedding with all-MiniLM-L6-v2's shapes, from text to vector
 import argparse
 import contextlib
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -136,9 +137,9 @@ def encoder_step(name, arguments, scratch):
         tensors = random_encoders.random_tensors(random_encoders.tower_shapes(config), text, ml_dtypes.bfloat16)
         (load,) = encoders.towers(scratch, config, tensors, {}).values()
         stage = getattr(tower := load(), "encoder", tower).stage
-    lengths = np.array(lengths) // arguments.shrink
-    rows = np.random.default_rng(0).random((lengths.sum(), stage.graph.embeddings.size), np.float32)
-    return stage.graph, packed(rows, lengths, stage.causal), stage.row_counts[-1] // arguments.shrink
+    random, width = np.random.default_rng(0), stage.graph.embeddings.size
+    inputs = [random.random((length // arguments.shrink, width), np.float32) for length in lengths]
+    return stage.graph, packed(stage, inputs), stage.row_counts[-1] // arguments.shrink
 
 
 def kernel_rows(arguments, scratch, results):
@@ -211,8 +212,9 @@ def main(argv=None):
                 folder,
                 arguments.peer_device,
             ]
+            own_packages = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
             pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-            peer = stack.enter_context(subprocess.Popen(command, text=True, **pipes))
+            peer = stack.enter_context(subprocess.Popen(command, text=True, env=own_packages, **pipes))
             stack.callback(peer.kill)
         if "kernels" in arguments.only:
             kernel_rows(arguments, scratch, results)

@@ -13,13 +13,13 @@ from litert_lm.errors import ContextLengthError, InvalidArgumentError, Unsupport
 from litert_lm.messages import Content, Text
 from litert_lm.runtime import options as resolve
 from litert_lm.runtime import startup
-from litert_lm.runtime.encoders import Encoders
+from litert_lm.runtime.encoders import Encoders, check_finite
 from litert_lm.settings import ActivationDataType, Backend, EngineSettings, LlmExecutorSettings, ModelAssets
 from litert_lm.settings.checks import check_integer, check_type
 
 Input: TypeAlias = str | Content | Sequence[str | Content]
 
-_GROUP = 2048  # inputs that are tokenised at once
+_GROUP = 128  # inputs that are tokenised at once: about a step of sentences
 _MOST_CHARACTERS_IN_A_TOKEN = 256
 
 
@@ -115,29 +115,40 @@ class EmbeddingEngine:
         if (options.output_size or 0) > self._model.size:
             raise InvalidArgumentError(f"output_size is {options.output_size}, but the model gives {self._model.size}.")
         texts = [self._model.prepare(_text(contents)) for contents in contents_batch]
-        groups = (self._vectors(texts[at : at + _GROUP], at, options) for at in range(0, len(texts), _GROUP))
-        return [EmbeddingResponse(vector) for vectors in groups for vector in vectors.tolist()]
+        # One stream runs through all the groups, so that the device works while the host tokenises and finishes.
+        groups, ahead = itertools.tee(self._tokenised(texts, at, options) for at in range(0, len(texts), _GROUP))
+        inputs = (chunk for group in ahead for chunks in group for chunk in chunks)
+        pooled = self._model.pooled(inputs, self._encoders.run)
+        responses: list[EmbeddingResponse] = []
+        for group in groups:
+            counts = np.array([len(chunks) for chunks in group])
+            vectors = self._finished(np.array(list(itertools.islice(pooled, counts.sum()))), counts, options)
+            responses += map(EmbeddingResponse, vectors.tolist())
+        return responses
 
     def close(self) -> None:
         self._encoders.close()
 
-    def _vectors(self, texts: list[str], first: int, options: EmbeddingOptions) -> np.ndarray:
-        model = self._model
+    def _tokenised(self, texts: list[str], first: int, options: EmbeddingOptions) -> list[list[list[int]]]:
+        """The chunks of each text in the group that begins at `first`."""
+        texts = texts[first : first + _GROUP]
         if options.input_overflow_strategy is not InputOverflowStrategy.CHUNK_AND_AVERAGE:
             # What lies beyond would take long to tokenise, only to be dropped or refused.
-            most = model.max_length * _MOST_CHARACTERS_IN_A_TOKEN
-            for index, text in enumerate(texts):
+            most = self._model.max_length * _MOST_CHARACTERS_IN_A_TOKEN
+            for index, text in enumerate(texts, first):
                 if len(text) > most and options.input_overflow_strategy is not InputOverflowStrategy.TRUNCATE:
-                    raise self._too_long(first + index, f"{len(text)} characters")
+                    raise self._too_long(index, f"{len(text)} characters")
             texts = [text[:most] for text in texts]
-        ids = model.tokenizer.encode_batch(texts)
-        chunks = [self._chunks(each, first + index, options) for index, each in enumerate(ids)]
-        vectors = model.embed(list(itertools.chain.from_iterable(chunks)), self._encoders.run)
-        if len(vectors) > len(chunks):
-            counts = np.array([len(each) for each in chunks])
+        ids = self._model.tokenizer.encode_batch(texts)
+        return [self._chunks(each, index, options) for index, each in enumerate(ids, first)]
+
+    def _finished(self, pooled: np.ndarray, counts: np.ndarray, options: EmbeddingOptions) -> np.ndarray:
+        check_finite(pooled)
+        vectors = self._model.project(pooled)
+        if len(vectors) > len(counts):
             vectors = np.add.reduceat(vectors, counts.cumsum() - counts) / counts[:, None].astype(np.float32)
         vectors = vectors[:, : options.output_size]
-        if model.normalizes if options.normalize is None else options.normalize:
+        if self._model.normalizes if options.normalize is None else options.normalize:
             vectors = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
         return vectors
 

@@ -155,3 +155,11 @@ def test_a_litertlm_file_is_fed_as_googles_runtime_feeds_it(tmp_path, tiny_model
 def test_model_info(tmp_path):
     info = lm.ModelInfo(media.sentence_model(tmp_path, "gemma"))
     assert (info.is_embedding_model, info.embedding.dimension, info.max_context_tokens) == (True, 40, 128)
+
+
+def test_a_refusal_late_in_a_batch_leaves_the_engine_usable(bert):
+    engine = lm.EmbeddingEngine(bert, CPU)
+    before = engine.compute_embedding("a")
+    with pytest.raises(lm.ContextLengthError, match="Input 300 has"):
+        engine.compute_embedding_batch(["1" * 100] * 300 + ["1" * 200])
+    assert engine.compute_embedding("a") == before

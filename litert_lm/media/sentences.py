@@ -1,7 +1,7 @@
 """What `EmbeddingEngine` asks of a model."""
 
 import abc
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
@@ -24,5 +24,9 @@ class SentenceEncoder(abc.ABC):
         return text
 
     @abc.abstractmethod
-    def embed(self, inputs: Sequence[list[int]], run: Run) -> np.ndarray:
-        """[len(inputs), size], not normalised."""
+    def pooled(self, inputs: Iterable[list[int]], run: Run) -> Iterator[np.ndarray]:
+        """A vector for each input, lazily."""
+
+    def project(self, pooled: np.ndarray) -> np.ndarray:
+        """Several of those vectors as [count, size], not normalised."""
+        return pooled

@@ -1,6 +1,6 @@
 """An encoder is one or more graphs, with numpy between them for whatever regroups rows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -20,8 +20,10 @@ class Stage:
     causal: bool = False  # a row attends only to those up to itself
 
 
-# Runs a stage on each input, which is token ids or [rows, width] floats, and gives each one's [rows, width] output.
-Run: TypeAlias = Callable[[Stage, Sequence[np.ndarray]], list[np.ndarray]]
+# [rows, width] floats, or token ids. With ids, a graph's `embeddings` is each token's position in its own input.
+Input: TypeAlias = np.ndarray | list[int]
+# Runs a stage on each input, lazily, and gives each one's [rows, width] output.
+Run: TypeAlias = Callable[[Stage, Iterable[Input]], Iterator[np.ndarray]]
 
 
 def sharing_caches(graph: Graph) -> Graph:

@@ -6,7 +6,7 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -16,13 +16,13 @@ from litert_lm.backends.executor import Executor
 from litert_lm.errors import InvalidArgumentError, ModelFormatError, UnsupportedError
 from litert_lm.loading.model import Model
 from litert_lm.media.audio import MAX_SECONDS, SAMPLE_RATE
-from litert_lm.media.stage import Stage
+from litert_lm.media.stage import Input, Stage
 from litert_lm.media.tower import Piece, Tower
 from litert_lm.messages import Media, MediaFile
 from litert_lm.runtime import startup
-from litert_lm.runtime.encoders import Encoders
+from litert_lm.runtime.encoders import Encoders, check_finite
 from litert_lm.runtime.request import Embedded
-from litert_lm.settings import AudioExecutorSettings, Backend, EngineSettings, VisionExecutorSettings
+from litert_lm.settings import AudioExecutorSettings, EngineSettings, VisionExecutorSettings
 from litert_lm.settings.checks import check_integer
 from litert_lm.text.attachment import Attachment, tag_of
 
@@ -52,7 +52,7 @@ class Attachments:
         self._audio = settings.audio_executor_settings or AudioExecutorSettings()
         self._max_images = settings.main_executor_settings.max_num_images
         self._towers: dict[str, Tower] = {}
-        self._encoders: dict[tuple[str, int | None], Encoders] = {}
+        self._encoders: dict[tuple[str, bool], Encoders] = {}
         self._known: weakref.WeakValueDictionary[tuple[object, ...], Attachment] = weakref.WeakValueDictionary()
         self._latest: deque[Attachment] = deque(maxlen=_KEPT)
         self._lock = threading.RLock()
@@ -60,12 +60,12 @@ class Attachments:
         # Settings that cannot be honoured fail now. The weights still wait for the first use.
         if self._vision != VisionExecutorSettings():
             self._require("image", "vision_backend and max_vision_tokens_per_image")
-            self._encoders_for("image", self._vision.encoder_backend)
-            self._encoders_for("image", self._vision.adapter_backend or self._vision.encoder_backend)
+            self._encoders_for("image")
+            self._encoders_for("image", adapter=bool(self._vision.adapter_backend))
             self.check_budget(self._vision.max_tokens_per_image)
         if self._audio != AudioExecutorSettings():
             self._require("audio", "audio_backend")
-            self._encoders_for("audio", self._audio.backend)
+            self._encoders_for("audio")
 
     def _require(self, kind: str, unset: str = "") -> None:
         if kind not in self._model.towers:
@@ -125,23 +125,25 @@ class Attachments:
         for encoders in list(self._encoders.values()):
             encoders.close()
 
-    def _run(self, kind: str, stage: Stage, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        backend = self._vision.encoder_backend if kind == "image" else self._audio.backend
-        if kind == "image" and stage in self.tower(kind).adapters:
-            backend = self._vision.adapter_backend or backend
-        encoders = self._encoders_for(kind, backend)
+    def _run(self, kind: str, stage: Stage, inputs: Iterable[Input]) -> Iterator[np.ndarray]:
+        is_apart = kind == "image" and self._vision.adapter_backend and stage in self.tower(kind).adapters
+        encoders = self._encoders_for(kind, adapter=bool(is_apart))
         if self._closed:
             encoders.close()
         return encoders.run(stage, inputs)
 
-    def _encoders_for(self, kind: str, backend: Backend | None) -> Encoders:
-        """By default the decoder's back end, if the file allows."""
-        allowed, options = self.tower(kind).backends, self._decoder.options
-        name = self._decoder.device_info.backend
-        if backend or (allowed and name not in allowed):
-            name = startup.encoder_backend(backend, allowed, options.adapter_name)
-        threads = getattr(backend, "thread_count", None) or options.threads
-        return self._encoders.setdefault((name, threads), Encoders(name, replace(options, threads=threads)))
+    def _encoders_for(self, kind: str, *, adapter: bool = False) -> Encoders:
+        """By default on the decoder's back end, if the file allows."""
+        if (kind, adapter) not in self._encoders:
+            vision = self._vision.adapter_backend if adapter else self._vision.encoder_backend
+            backend = vision if kind == "image" else self._audio.backend
+            allowed = () if adapter else self.tower(kind).backends
+            name, options = self._decoder.device_info.backend, self._decoder.options
+            if backend or (allowed and name not in allowed):
+                name = startup.encoder_backend(backend, allowed, options.adapter_name)
+            threads = getattr(backend, "thread_count", None) or options.threads
+            self._encoders[kind, adapter] = Encoders(name, replace(options, threads=threads))
+        return self._encoders[kind, adapter]
 
     def _attachment(self, kind: str, tower: Tower, pieces: list[Piece]) -> Attachment:
         text = ""
@@ -158,6 +160,7 @@ class Attachments:
         return Attachment(kind, tower.marker, text, tagged)
 
     def _check_rows(self, rows: np.ndarray, mutual: bool) -> None:
+        check_finite(rows)
         given, most = self._decoder.graph.embeddings, self._decoder.max_rows
         if given is None or not len(rows) or rows.shape[1] != given.size:
             raise ModelFormatError(f"The encoder of {self._model.path} does not fit its decoder; download it again.")

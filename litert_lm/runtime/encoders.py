@@ -1,16 +1,16 @@
 """Runs encoders' stages, each on an executor of its own that is made when it is first needed."""
 
+import itertools
 import os
 import threading
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from litert_lm.backends.executor import Executor, ExecutorOptions, Span
 from litert_lm.errors import ClosedError, NumericalError, UnsupportedError
-from litert_lm.media.stage import STEP_ROWS, Stage
+from litert_lm.media.stage import STEP_ROWS, Input, Stage
 from litert_lm.runtime.startup import create_executor
 
 
@@ -45,33 +45,22 @@ class Encoders:
                 self._executors[stage] = create_executor(self.backend, stage.graph, options)
             return self._executors[stage]
 
-    def run(self, stage: Stage, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """Packs as many inputs into a step as fit."""
-        outputs: list[np.ndarray] = []
-        unread: deque[tuple[Callable[[], np.ndarray], np.ndarray]] = deque()
-
-        def read() -> None:
-            result, lengths = unread.popleft()
-            if not np.isfinite(rows := result()).all():
-                raise NumericalError("An encoder's output is not finite. Check the model, or use FLOAT32 activations.")
-            outputs.extend(np.split(rows, lengths.cumsum()[:-1]))
-
+    def run(self, stage: Stage, inputs: Iterable[Input]) -> Iterator[np.ndarray]:
+        """Packs as many inputs into a step as fit. The caller works on one step's outputs while the next runs."""
+        waiting: Iterable[np.ndarray] = ()
         for batch in _batches(inputs, stage.row_counts[-1]):
-            lengths = np.array([len(rows) for rows in batch])
             self.check_open()
             with self._lock:
                 executor = self.executor(stage)
                 try:
-                    executor.forward([packed(np.concatenate(batch), lengths, stage.causal)], logits=True)
-                    unread.append((executor.request_logits(), lengths))
+                    executor.forward([packed(stage, batch)], logits=True)
+                    read = executor.request_logits()
                 except BaseException:
                     executor.reset()
                     raise
-            if len(unread) > 1:  # while the device runs this step
-                read()
-        if unread:
-            read()
-        return outputs
+            yield from waiting
+            waiting = _outputs(read, batch)
+        yield from waiting
 
     def close(self) -> None:
         if self._process == os.getpid():
@@ -81,22 +70,37 @@ class Encoders:
                     self._executors.popitem()[1].close()
 
 
-def _batches(inputs: Sequence[np.ndarray], most_rows: int) -> Iterator[Sequence[np.ndarray]]:
-    first = rows = 0
-    for index, each in enumerate(inputs):
-        if rows + len(each) > most_rows:
-            yield inputs[first:index]
-            first, rows = index, 0
+def check_finite(output: np.ndarray) -> None:
+    if not np.isfinite(output).all():
+        raise NumericalError("An encoder's output is not finite. Check the model, or use FLOAT32 activations.")
+
+
+def _batches(inputs: Iterable[Input], most_rows: int) -> Iterator[list[Input]]:
+    batch: list[Input] = []
+    rows = 0
+    for each in inputs:
+        if batch and rows + len(each) > most_rows:
+            yield batch
+            batch, rows = [], 0
+        batch.append(each)
         rows += len(each)
-    if rows:
-        yield inputs[first:]
+    if batch:
+        yield batch
 
 
-def packed(rows: np.ndarray, lengths: np.ndarray, causal: bool) -> Span:
-    """Inputs of these lengths, end to end."""
+def _outputs(read: Callable[[], np.ndarray], batch: list[Input]) -> Iterator[np.ndarray]:
+    rows, start = read(), 0
+    for each in batch:
+        yield rows[start : (start := start + len(each))]
+
+
+def packed(stage: Stage, batch: Sequence[Input]) -> Span:
+    """The inputs, end to end."""
+    lengths = np.array([len(each) for each in batch])
     ends = lengths.cumsum()
-    last = np.arange(len(rows)) if causal else np.repeat(ends - 1, lengths)
-    visible = np.stack([np.repeat(ends - lengths, lengths), last], axis=1)
-    if rows.ndim == 1:
-        return Span(0, 0, rows.tolist(), None, visible)
-    return Span(0, 0, [0] * len(rows), rows, visible)
+    positions, first = np.arange(ends[-1]), np.repeat(ends - lengths, lengths)
+    visible = np.stack([first, positions if stage.causal else np.repeat(ends - 1, lengths)], axis=1)
+    if isinstance(batch[0], np.ndarray):
+        return Span(0, 0, [0] * len(positions), np.concatenate(batch), visible)
+    places = (positions - first)[:, None] if stage.graph.embeddings else None
+    return Span(0, 0, list(itertools.chain.from_iterable(batch)), places, visible)

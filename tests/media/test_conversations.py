@@ -180,3 +180,10 @@ def test_threads_get_the_replies_that_they_would_alone(multimodal):
 
 def test_model_info_names_the_modalities(multimodal):
     assert lm.ModelInfo(multimodal("gemma4")).input_modalities == lm.SupportedModalities(True, True, True, False)
+
+
+@pytest.mark.parametrize(("name", "seconds", "rows"), [("gemma4", 30, 750), ("gemma4", 0.02, 1), ("gemma3n", 1.92, 13)])
+def test_the_longest_and_the_shortest_clips(multimodal, name, seconds, rows):
+    session = lm.Engine(multimodal(name), CPU).create_session()
+    session.run_prefill(lm.Content.AudioBytes(media.wav(media.tones(seconds, 44_100), 44_100)))
+    assert session.token_ids.count(-1) == rows

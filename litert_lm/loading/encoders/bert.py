@@ -16,15 +16,13 @@ def first_position(config: Config) -> int:
 
 
 def build(config: Config, root: Module, given: Value) -> Value:
-    """`given` is the token's id and its position in its own text."""
+    """`given` is the token's position in its own text."""
     if (kind := config.get("position_embedding_type", "absolute")) != "absolute":
         raise config.unsupported("position_embedding_type", kind)
     config.refuse("is_decoder", "use an encoder")
     tables, epsilon, heads = root["embeddings"], config.number("layer_norm_eps"), config.size("num_attention_heads")
-    position = b.add(whole_number(given, 1), first_position(config))
-    x = b.add(
-        b.embed(tables["word_embeddings"].matrix(), whole_number(given, 0)), tables["token_type_embeddings"].array()[0]
-    )
+    position = b.add(whole_number(given, 0), first_position(config))
+    x = b.add(b.embed(tables["word_embeddings"].matrix(), b.token()), tables["token_type_embeddings"].array()[0])
     x = layer_norm(tables["LayerNorm"], b.add(x, b.embed(tables["position_embeddings"].matrix(), position)), epsilon)
 
     def add_and_norm(module: Module, branch: Value) -> Value:

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +44,7 @@ class SentenceTransformer(SentenceEncoder):
         pooling = files.read_json(poolings / "config.json")
         self._poolings = _poolings(pooling, poolings)
         self.stage, positions = _transformer(folder)
-        self.size = self._head(np.zeros((1, len(self._poolings) * self.stage.graph.output.size), np.float32)).size
+        self.size = self.project(np.zeros((1, len(self._poolings) * self.stage.graph.output.size), np.float32)).size
 
         vocabulary = TokenizerFiles(folder)
         self.tokenizer = vocabulary.load()
@@ -84,17 +84,11 @@ class SentenceTransformer(SentenceEncoder):
         text = self._prompt + text
         return text.lower() if self._lowers else text
 
-    def embed(self, inputs: Sequence[list[int]], run: Run) -> np.ndarray:
-        arrays = [np.array(ids, np.int32) for ids in inputs]
-        if (given := self.stage.graph.embeddings) and not given.inputs:
-            arrays = [np.stack([ids, np.arange(len(ids))], axis=1) for ids in arrays]
-        # A few steps at a time, because every token's row is held until it is pooled.
-        count = max(1, 16 * STEP_ROWS // max(map(len, arrays)))
-        outputs = (rows for at in range(0, len(arrays), count) for rows in run(self.stage, arrays[at : at + count]))
-        vectors = np.array([[pool(rows) for pool in self._poolings] for rows in outputs]).reshape(len(inputs), -1)
-        return self._head(vectors)
+    def pooled(self, inputs: Iterable[list[int]], run: Run) -> Iterator[np.ndarray]:
+        # Joining also copies, so that no vector keeps a whole step's rows alive.
+        return (np.concatenate([pool(rows) for pool in self._poolings]) for rows in run(self.stage, inputs))
 
-    def _head(self, pooled: np.ndarray) -> np.ndarray:
+    def project(self, pooled: np.ndarray) -> np.ndarray:
         return functools.reduce(lambda x, layer: layer(x), self._dense, pooled)
 
 
@@ -103,7 +97,7 @@ def _transformer(folder: Path) -> tuple[Stage, int]:
     path = folder / "config.json"
     fields, tensors = files.read_json(path), safetensors.read_folder(folder)
     if fields.get("model_type") in bert.TYPES:
-        config, given = Config(bert.DEFAULTS | fields, path), b.given((2,))
+        config, given = Config(bert.DEFAULTS | fields, path), b.given((1,))
         tensors = {re.sub(r"^(bert|roberta)\.", "", name): tensor for name, tensor in tensors.items()}
         checkpoint = Checkpoint({name: tensor for name, tensor in tensors.items() if not _NOT_BERT.match(name)}, path)
         output = bert.build(config, Module(checkpoint), given)

@@ -1,7 +1,7 @@
 """An embedding file: a token embedder, and an encoder for each of a few lengths that pools as well."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -56,14 +56,14 @@ class TextEncoder(SentenceEncoder):
         self.max_length = next(length for length in lengths if length >= asked)
         self._encoders = sorted((each for each in encoders if _length(each) >= min_length), key=_length)
 
-    def embed(self, inputs: Sequence[list[int]], run: Run) -> np.ndarray:
-        return np.stack([self._embed_one(ids, run) for ids in inputs])
+    def pooled(self, inputs: Iterable[list[int]], run: Run) -> Iterator[np.ndarray]:
+        return (self._embed_one(ids, run) for ids in inputs)
 
     def _embed_one(self, ids: list[int], run: Run) -> np.ndarray:
         encoder = next(each for each in self._encoders if _length(each) >= len(ids))
-        padded = np.pad(ids, (0, _length(encoder) - len(ids)))
-        steps = np.split(padded, range(STEP_ROWS, len(padded), STEP_ROWS))
-        arrays = {name: np.concatenate(run(stage, steps)) for name, stage in self._embedders.items()}
+        padded = ids + [0] * (_length(encoder) - len(ids))
+        steps = [padded[at : at + STEP_ROWS] for at in range(0, len(padded), STEP_ROWS)]
+        arrays = {name: np.concatenate(list(run(stage, steps))) for name, stage in self._embedders.items()}
         return encoder(run, arrays | {"input_mask": np.arange(len(padded)) < len(ids)})[encoder.main_output].ravel()
 
 
