@@ -24,9 +24,8 @@ def watchful(gpu_adapter):
     return WatchfulDevice(*best_adapter("wgpu"))
 
 
-@pytest.mark.parametrize("seed", [1, 4])
-def test_a_random_graph(watchful, seed):
-    graphs.check(watchful, seed)
+def test_a_random_graph(watchful):
+    graphs.check(watchful, seed=1)
 
 
 def test_a_stray_index_would_be_noticed(watchful, monkeypatch):

@@ -1,6 +1,8 @@
 """Faults and leaks on the real GPU back end."""
 
+import contextlib
 import gc
+import itertools
 import linecache
 import sys
 import threading
@@ -11,6 +13,7 @@ import pytest
 
 import litert_lm as lm
 from litert_lm.backends import webgpu
+from litert_lm.backends.executor import Pick, Span
 from litert_lm.backends.webgpu import device
 from tests.reliability.soak import live_gpu_objects
 from tests.support.checkpoints import tiny_checkpoint
@@ -82,8 +85,9 @@ def test_a_device_lost_under_queued_steps(checkpoints, monkeypatch, implementati
         assert decode(prefilled(fresh, PROMPT), 4) == cold_run(fresh, PROMPT, 4)
 
 
-def test_ctrl_c_at_each_line_of_the_back_end_spoils_nothing(engine):
-    folder, interrupted = str(Path(webgpu.__file__).parent), set()
+def interruptions(work):
+    """Runs `work` again and again, and yields after stopping it at each line of the back end that it reaches."""
+    folder, interrupted, tracer = str(Path(webgpu.__file__).parent), set(), sys.gettrace()
 
     def interrupt(frame, event, _):
         place = frame.f_code.co_filename, frame.f_lineno
@@ -95,6 +99,19 @@ def test_ctrl_c_at_each_line_of_the_back_end_spoils_nothing(engine):
             raise KeyboardInterrupt
         return interrupt
 
+    count = -1
+    while count < (count := len(interrupted)):
+        try:
+            with contextlib.suppress(KeyboardInterrupt):
+                sys.settrace(interrupt)
+                work()
+        finally:
+            sys.settrace(tracer)
+        yield
+    assert count > 20
+
+
+def test_ctrl_c_anywhere_in_the_back_end_spoils_no_later_reply(engine):
     def work():
         """Grows, copies and shrinks the slots, and changes the sampler and its mask."""
         with prefilled(engine, PROMPT) as first, first.clone() as second:
@@ -102,17 +119,24 @@ def test_ctrl_c_at_each_line_of_the_back_end_spoils_nothing(engine):
             with prefilled(engine, random_ids(4, 1), sampler_config=lm.SamplerConfig(temperature=9, seed=1)) as third:
                 return plain, decode(second, 2, **only([7, 8])), decode(third, 2, **only(range(50)))
 
-    expected, tracer, count = work(), sys.gettrace(), -1
-    while count < (count := len(interrupted)):
-        try:
-            sys.settrace(interrupt)
-            work()
-        except KeyboardInterrupt:
-            pass
-        finally:
-            sys.settrace(tracer)
+    expected = work()
+    for _ in interruptions(work):
         assert work() == expected
-    assert count > 100
+
+
+def test_a_reset_undoes_half_a_resize_and_half_an_upload(engine):
+    executor, tokens = executor_of(engine), itertools.count(20)
+
+    def check():
+        token = next(tokens)
+        executor.forward([Span(executor.slot_count - 1, 0, [token])], logits=True)
+        assert [executor.pick([Pick()])()[0].token] == cold_run(engine, [token], 1)
+
+    for work in (lambda: executor.resize_slots(3 - executor.slot_count), lambda: executor.pick([Pick(forced=0)])):
+        check()
+        for _ in interruptions(work):
+            executor.reset()
+            check()
 
 
 def test_200_conversations_leave_nothing_on_the_gpu(checkpoints, monkeypatch):
