@@ -11,9 +11,10 @@ if TYPE_CHECKING:
     # ruff: noqa: F401
     from litert_lm.backends.executor import DeviceInfo
     from litert_lm.benchmark import Benchmark
+    from litert_lm.completion import Completion
     from litert_lm.conversation import Conversation, ReplyStream, Tool, ToolEventHandler, tool_from_function
     from litert_lm.embedding import EmbeddingEngine, EmbeddingOptions, EmbeddingResponse, InputOverflowStrategy
-    from litert_lm.engine import Completion, Engine
+    from litert_lm.engine import Engine
     from litert_lm.loading.model_info import EmbeddingCapability, LlmCapability, ModelInfo, SupportedModalities
     from litert_lm.messages import Content, Contents, Message, Role, ToolCall, Usage
     from litert_lm.runtime import BenchmarkInfo
@@ -33,6 +34,7 @@ ModelType = settings.LiteRtLmModelType
 _LAZY = {
     "backends.executor": ["DeviceInfo"],
     "benchmark": ["AbstractBenchmark", "Benchmark"],
+    "completion": ["Completion"],
     "conversation": [
         "AbstractConversation",
         "Conversation",
@@ -42,7 +44,7 @@ _LAZY = {
         "tool_from_function",
     ],
     "embedding": ["EmbeddingEngine", "EmbeddingOptions", "EmbeddingResponse", "InputOverflowStrategy"],
-    "engine": ["AbstractEngine", "Completion", "Engine"],
+    "engine": ["AbstractEngine", "Engine"],
     "loading.model_info": ["EmbeddingCapability", "LlmCapability", "ModelInfo", "SupportedModalities"],
     "messages": ["Content", "Contents", "Message", "Role", "ToolCall", "Usage"],
     "runtime": ["BenchmarkInfo"],

@@ -4,17 +4,16 @@ import copy
 import os
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, Unpack, overload
 
 from litert_lm.backends.executor import DeviceInfo
+from litert_lm.completion import Completion, Config, complete, complete_in_pieces
 from litert_lm.errors import InvalidArgumentError, UnsupportedError
-from litert_lm.runtime import Context, Runtime, TextStream
+from litert_lm.runtime import Runtime
 from litert_lm.runtime.attachments import AudioExecutorProperties, VisionExecutorProperties
 from litert_lm.runtime.chunks import Chunks
-from litert_lm.runtime.stream import interleave
-from litert_lm.session import ReplyOptions, Session, decode_options
+from litert_lm.session import ReplyOptions, Session
 from litert_lm.settings import (
     ActivationDataType,
     AdvancedSettings,
@@ -22,7 +21,6 @@ from litert_lm.settings import (
     Backend,
     BenchmarkParams,
     EngineSettings,
-    FinishReason,
     LlmExecutorSettings,
     LoraConfig,
     LoraRankConfig,
@@ -39,22 +37,6 @@ from litert_lm.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from litert_lm.conversation import Conversation
-
-
-class Completion(str):
-    """The text of a reply, with how it came about."""
-
-    finish_reason: FinishReason | None
-    prompt_token_count: int
-    token_ids: list[int]
-    token_scores: list[float]  # log-probabilities
-
-    @classmethod
-    def of(cls, stream: TextStream) -> Self:
-        text = cls(stream.text)
-        text.finish_reason, text.prompt_token_count = stream.finish_reason, stream.request.start
-        text.token_ids, text.token_scores = stream.tokens, stream.log_probabilities
-        return text
 
 
 class Engine:
@@ -234,63 +216,26 @@ class Engine:
 
     @overload
     def generate(  # type: ignore[overload-overlap]
-        self, prompt: str, config: SessionConfig | SamplerConfig | None = None, **options: Unpack[ReplyOptions]
+        self, prompt: str, config: Config = None, **options: Unpack[ReplyOptions]
     ) -> Completion: ...
 
     @overload
     def generate(
-        self,
-        prompt: Sequence[str],
-        config: SessionConfig | SamplerConfig | None = None,
-        **options: Unpack[ReplyOptions],
+        self, prompt: Sequence[str], config: Config = None, **options: Unpack[ReplyOptions]
     ) -> list[Completion]: ...
 
     def generate(
-        self,
-        prompt: str | Sequence[str],
-        config: SessionConfig | SamplerConfig | None = None,
-        **options: Unpack[ReplyOptions],
+        self, prompt: str | Sequence[str], config: Config = None, **options: Unpack[ReplyOptions]
     ) -> Completion | list[Completion]:
         """Answers a user's message, or each of several as a batch, through the model's chat template."""
-        template = self._open(config)
         # A message is a mapping, whose keys are no prompts.
-        is_batch = isinstance(prompt, Iterable) and not isinstance(prompt, str | bytes | Mapping)
-        prompts = [self._encode(template, text) for text in (prompt if is_batch else [prompt])]
-        places: dict[TextStream, tuple[int, Context]] = {}
-        completions: dict[int, Completion] = {}
+        if isinstance(prompt, Iterable) and not isinstance(prompt, str | bytes | Mapping):
+            return complete(self._runtime, prompt, config, options)
+        return complete(self._runtime, [prompt], config, options)[0]
 
-        def streams() -> Iterator[TextStream]:
-            for index, tokens in enumerate(prompts):
-                context = template.clone()
-                stream = _reply(context, tokens, options)
-                places[stream] = index, context
-                yield stream
-
-        try:
-            for deltas in interleave(self._runtime.scheduler, streams(), self._runtime.options.max_slots):
-                for stream, _ in deltas:
-                    if stream.finish_reason:
-                        index, context = places.pop(stream)
-                        completions[index] = Completion.of(stream)
-                        context.abandon()
-        finally:
-            for _, context in places.values():
-                context.abandon()
-            template.close()
-        return completions[0] if isinstance(prompt, str) else [completions[index] for index in range(len(prompts))]
-
-    def generate_async(
-        self, prompt: str, config: SessionConfig | SamplerConfig | None = None, **options: Unpack[ReplyOptions]
-    ) -> Chunks[str]:
+    def generate_async(self, prompt: str, config: Config = None, **options: Unpack[ReplyOptions]) -> Chunks[str]:
         """The same answer, in pieces as they are read. Dropping the iterator ends it."""
-        context = self._open(config)
-        stream = _reply(context, self._encode(context, prompt), options)
-
-        def deltas() -> Iterator[str]:
-            yield from stream
-            context.close()
-
-        return Chunks(deltas(), [stream])
+        return complete_in_pieces(self._runtime, prompt, config, options)
 
     def wait_until_done(self, timeout: float | None = None) -> None:
         """Waits for every call in progress and for the device. Raises TimeoutError after `timeout` seconds."""
@@ -299,31 +244,6 @@ class Engine:
     def close(self) -> None:
         """Frees the model. Its sessions and their streams then raise ClosedError."""
         self._runtime.close()
-
-    def _open(self, config: SessionConfig | SamplerConfig | None) -> Context:
-        check_type("config", config, SessionConfig, SamplerConfig)
-        config = config if isinstance(config, SessionConfig) else SessionConfig(config)
-        if (config.num_output_candidates or self._runtime.options.candidates) > 1:
-            raise InvalidArgumentError("generate gives one reply a prompt. For several candidates, use a session.")
-        return self._runtime.open(config)
-
-    def _encode(self, context: Context, prompt: object) -> list[int]:
-        if not isinstance(prompt, str):
-            raise InvalidArgumentError(f"A prompt must be text, not {prompt!r:.80}.")
-        if context.config.apply_prompt_template:
-            tokens = self._runtime.chat_format.encode_prompt(prompt)
-        else:
-            start, tokens = self._runtime.start_ids, self.tokenizer.encode(prompt)
-            tokens = tokens if tokens[: len(start)] == start else start + tokens
-        context.check_fits(len(tokens))
-        return tokens
-
-
-def _reply(context: Context, prompt: list[int], options: ReplyOptions) -> TextStream:
-    decoding = decode_options(context, options)
-    if context.config.apply_prompt_template and context.config.stop_token_ids is None:
-        decoding = replace(decoding, stop_tokens={*decoding.stop_tokens, *context.runtime.chat_format.stop_tokens})
-    return context.generate(prompt, decoding)
 
 
 def _instance(backend: Backend | type[Backend] | None) -> Backend | None:
