@@ -12,7 +12,6 @@ from litert_lm.graph import KvCache, ops
 REWIND_POSITIONS = 256  # how far back a cache that drops entries can still resume
 # Queries go in blocks, which bounds the scores' memory and skips most of what the causal mask hides.
 _QUERY_BLOCK = 32
-_CACHED_BYTES = 2**20
 _WORK_FOR_A_THREAD = 2**20  # products
 
 
@@ -90,9 +89,8 @@ def _attend(
     rows, _, size = queries.shape
     keys, values = entries[:, :, oldest[0] : newest[-1] + 1]
     grouped = (queries * np.float32(op.scale)).swapaxes(0, 1).reshape(len(keys), -1, size)
-    if rows == 1 and keys[0].nbytes <= _CACHED_BYTES:  # a product for each head spares BLAS packing the keys
-        grouped, keys, values = grouped[:, :, None], keys[:, None], values[:, None]
-    scores = grouped @ keys.mT
+    # For one row, plain dot products spare BLAS packing the keys.
+    scores = np.vecdot(keys[:, :, None], grouped[:, None]).mT.copy() if rows == 1 else grouped @ keys.mT
     if op.soft_cap:
         scores = op.soft_cap * np.tanh(scores / op.soft_cap)
     if rows > 1:

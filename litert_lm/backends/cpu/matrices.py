@@ -57,8 +57,8 @@ class Matrices:
             from litert_lm.backends.cpu.compiled import CompiledMatrix
 
             if CompiledMatrix.supports(weight, self._target):
-                int8 = not options.exact and options.int8_activations is not False
-                return CompiledMatrix(weight, self.workers, self._target, int8=int8)
+                may_round = not options.exact and options.int8_activations is not False
+                return CompiledMatrix(weight, self.workers, self._target, may_round=may_round)
         return BlockMatrix(weight, self.workers)
 
     def blas_threads(self) -> contextlib.AbstractContextManager[None]:

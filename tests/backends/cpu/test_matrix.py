@@ -80,7 +80,7 @@ def target(request, monkeypatch):
 def compiled(weight, target, int8):
     from litert_lm.backends.cpu.compiled import CompiledMatrix
 
-    return CompiledMatrix(weight, Workers(3), target, int8=int8)
+    return CompiledMatrix(weight, Workers(3), target, may_round=int8)
 
 
 def check(matrix, x):
@@ -108,16 +108,18 @@ def test_float_kernels(name, target):
 
 
 @pytest.mark.parametrize("name", [name for name in WEIGHTS if "float" not in name])
-def test_int8_kernel_is_exact_on_inputs_that_need_no_rounding(name, target):
+@pytest.mark.parametrize("tokens", [1, 6, 75])
+def test_int8_kernels_are_exact_on_inputs_that_need_no_rounding(name, target, tokens):
     rng, columns = np.random.default_rng(2), WEIGHTS[name].columns
-    x = rng.integers(-127, 128, (75, columns))
-    x[:, ::16], x[3] = -127, 0
-    scales = 2.0 ** rng.integers(-9, 9, (75, -(-columns // 32))).repeat(32, axis=1)[:, :columns]
+    x = rng.integers(-127, 128, (tokens, columns))
+    x[:, ::4], x[3:4] = -127, 0
+    scales = 2.0 ** rng.integers(-9, 9, (tokens, -(-columns // 32))).repeat(32, axis=1)[:, :columns]
     check(compiled(WEIGHTS[name], target, int8=True), x * scales)
 
 
-def test_int8_kernel_rounds_to_the_nearest(target):
-    weight, x = WEIGHTS["int4"], inputs(40, 160)
+@pytest.mark.parametrize("tokens", [1, 6, 40])
+def test_int8_kernels_round_to_the_nearest(target, tokens):
+    weight, x = WEIGHTS["int4"], inputs(tokens, 160)
     expected = x @ weight.to_float32().T
     errors = np.linalg.norm(compiled(weight, target, int8=True).multiply(x) - expected, axis=1)
     # A block's step is its peak of about 2.4 over 127, and rounding's error is a step over the root of 12.

@@ -1,21 +1,15 @@
-"""A product of many tokens on x86's byte dot products, with activations rounded to int8 in blocks.
+"""Products of many tokens: on byte dot products with activations rounded to int8 in blocks, or through BLAS.
 
 A vector's lanes are tokens, and four codes of one row are broadcast across it. So the weights keep their order, and a
 thread only spreads a few rows at a time to one code a byte.
 """
 
-from litert_lm.backends.cpu.compiled.jit import F32, I8, I16, I32, Code, Expr, Target, Variable, ir
-from litert_lm.backends.cpu.compiled.stored import HEADER_BYTES, Format, Progress, Stored
+from litert_lm.backends.cpu.compiled import int8
+from litert_lm.backends.cpu.compiled.jit import F32, I32, Code, Expr, Target, Variable
+from litert_lm.backends.cpu.compiled.stored import HEADER_BYTES, Format, Progress, Stored, load_floats
 
 CLAIMED_ROWS = 48
 _VECTORS = 2
-_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
-_TINY = 100 << 23 >> 2  # the bits of a float so small that it may as well be 0, but whose reciprocal is finite
-
-
-def supports(format: Format, target: Target) -> bool:
-    """Without VNNI, pairs of products are summed in 16 bits, which 8-bit codes would overflow."""
-    return bool(format.scales) and (target.has_vnni or ("avx2" in target.features and format.bits <= 4))
 
 
 def tile_tokens(target: Target) -> int:
@@ -36,27 +30,12 @@ def arrange(code: Code, format: Format, x: Expr, tokens: Expr, columns: Expr, ar
         for column in code.range(0, columns, format.block):
             for lane in code.range(0, tile):
                 values = (x + ((first + lane).min(tokens - 1) * columns + column) * 4).load(F32, format.block)
-                # Compared as integers, a NaN is the largest, so it reaches the scale and then the result.
-                scale = (values.view(I32) & 0x7FFFFFFF).fold(Expr.max).max(_TINY).view(F32) * (1 / 127)
-                rounded = values.times_plus(scale.like(1.0) / scale, _ROUNDER).view(I32).convert("trunc", I8)
+                scale = int8.scale_for(int8.magnitude(values).fold(Expr.max))
+                rounded = int8.rounded(values, scale)
                 quads, correction = rounded.view(I32, words - 2), rounded.convert("sext", I32).fold() * -format.zero
                 for index, word in enumerate([*(quads[quad] for quad in range(words - 2)), scale, correction]):
                     (cursor.get() + (lane + index * tile) * 4).store(word)
             cursor.set(cursor.get() + 4 * tile * words)
-
-
-def _add_dots(target: Target, sums: Expr, unsigned: Expr, signed: Expr) -> Expr:
-    """Each lane gains the dot product of its four bytes."""
-    lanes = target.lanes
-    if target.has_vnni:
-        return sums.call(f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", unsigned, signed)
-    first, second = ("avx2.pmadd.ub.sw", "avx2.pmadd.wd")
-    if lanes == 16:
-        first, second = "avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"
-    pairs = unsigned.view(I8, 4 * lanes).call(
-        f"llvm.x86.{first}", signed.view(I8, 4 * lanes), returns=ir.VectorType(I16, 2 * lanes)
-    )
-    return sums + pairs.call(f"llvm.x86.{second}", pairs.like(1), returns=sums.value.type)
 
 
 def _spread(code: Code, weight: Stored, first: Expr, end: Expr, depth: int, panel: Expr) -> None:
@@ -99,7 +78,7 @@ def product(
                         for row, vector in pairs:
                             quad = (ws[row] + 4 * word).load(I32).repeat(lanes)
                             signed = (xs[vector] + 4 * tile * word).load(I32, lanes)
-                            sums[row, vector] = _add_dots(code.target, sums[row, vector], quad, signed)
+                            sums[row, vector] = int8.add_dots(code.target, sums[row, vector], quad, signed)
                     for (row, vector), total in totals.items():
                         value = sums[row, vector].convert("sitofp", F32) * (ws[row] + format.block).load(F32)
                         if format.offsets:
@@ -121,3 +100,17 @@ def _interleave(vectors: list[Expr]) -> Expr:
         return vectors[0]
     even, odd = _interleave(vectors[::2]), _interleave(vectors[1::2])
     return even.shuffle((lane // 2 + lane % 2 * even.lanes for lane in range(2 * even.lanes)), odd)
+
+
+def expand(code: Code, format: Format, description: Expr, first: Expr, end: Expr, output: Expr) -> None:
+    """Writes these rows as float32, for BLAS."""
+    weight = Stored(format, description)
+    for row in code.range(first, end):
+        for column in code.range(0, weight.columns, format.block):
+            if format.scales:
+                codes = weight.unsigned_codes(row, column).convert("zext", I32) - format.zero
+                values = codes.convert("sitofp", F32) * weight.scales(row, column)
+                values = values + weight.offsets(row, column) if format.offsets else values
+            else:
+                values = load_floats(weight.address(row, column), format.data, format.block)
+            (output + ((row - first) * weight.columns + column) * 4).store(values)
