@@ -9,8 +9,10 @@ none: shapes are checked when the graph is built, and every index that comes fro
 
 import abc
 import contextlib
+import copy
 import importlib
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -75,11 +77,23 @@ class Driver(abc.ABC):
         """With `staging`, returns a call that waits for this submission, and no later one, and reads that buffer."""
 
 
+def _parse_types_quickly(parser: Any) -> None:
+    """For each new name of a C type, cffi parses all 400 of the header's typedefs again. It needs only those named."""
+
+    def parse_type(text: str) -> Any:
+        words, narrow = set(re.findall(r"\w+", text)), copy.copy(parser)
+        narrow._declarations = {key: each for key, each in parser._declarations.items() if key.split()[-1] in words}
+        return type(parser).parse_type(narrow, text)
+
+    parser.parse_type = parse_type
+
+
 class Wgpu(Driver):
     name = "wgpu"
 
     def __init__(self) -> None:
         super().__init__("wgpu", "wgpu_native")
+        _parse_types_quickly(self._ffi._parser)
         # The OpenGL back end is slow to list, and can crash at exit. A program that used wgpu first keeps its choice.
         with contextlib.suppress(RuntimeError):
             self._extras.set_instance_extras(backends=["Primary"])
