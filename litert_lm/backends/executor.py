@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from litert_lm.graph import Graph
+from litert_lm.graph.pool import Pool
 
 # As a span's token: the one that `pick` chose for the position before, which the host may not have read yet.
 PICKED = -1
@@ -140,10 +141,13 @@ class Executor(abc.ABC):
     def read_logits(self) -> np.ndarray:
         """The last step's [rows, vocabulary] logits."""
 
-    def request_logits(self) -> Callable[[], np.ndarray]:
-        """`read_logits`, put off to a call that may come after further steps. Call it once."""
+    def request_logits(self, pools: Sequence[Pool] = ()) -> Callable[[], np.ndarray]:
+        """`read_logits`, put off to a call that may come after further steps. Call it once.
+
+        With `pools` it gives a row for each of those, so that far less leaves the device.
+        """
         logits = self.read_logits()
-        return lambda: logits
+        return lambda: np.array([pool.of(logits) for pool in pools]) if pools else logits
 
     @abc.abstractmethod
     def read_activations(self) -> np.ndarray:

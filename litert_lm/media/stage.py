@@ -7,6 +7,7 @@ from typing import TypeAlias
 import numpy as np
 
 from litert_lm.graph import Graph, KvCache, Value, ops
+from litert_lm.graph.pool import Pool
 
 STEP_ROWS = 4096  # the most that the GPU runs at once
 
@@ -18,6 +19,8 @@ class Stage:
     graph: Graph
     row_counts: tuple[int, ...]  # the sizes of step to compile. The last is the limit for one input
     causal: bool = False  # a row attends only to those up to itself
+    # Each takes an input's first row and its length. With any, an input's output has a row for each.
+    poolings: tuple[Callable[[int, int], Pool], ...] = ()
 
 
 # [rows, width] floats, or token ids. With ids, a graph's `embeddings` is each token's position in its own input.

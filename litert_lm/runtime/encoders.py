@@ -50,16 +50,19 @@ class Encoders:
         waiting: Iterable[np.ndarray] = ()
         for batch in _batches(inputs, stage.row_counts[-1]):
             self.check_open()
+            lengths = [len(each) for each in batch]
+            places = zip(itertools.accumulate(lengths, initial=0), lengths, strict=False)
+            pools = [pooling(first, length) for first, length in places for pooling in stage.poolings]
             with self._lock:
                 executor = self.executor(stage)
                 try:
                     executor.forward([packed(stage, batch)], logits=True)
-                    read = executor.request_logits()
+                    read = executor.request_logits(pools)
                 except BaseException:
                     executor.reset()
                     raise
             yield from waiting
-            waiting = _outputs(read, batch)
+            waiting = _outputs(read, [len(stage.poolings) or length for length in lengths])
         yield from waiting
 
     def close(self) -> None:
@@ -88,10 +91,10 @@ def _batches(inputs: Iterable[Input], most_rows: int) -> Iterator[list[Input]]:
         yield batch
 
 
-def _outputs(read: Callable[[], np.ndarray], batch: list[Input]) -> Iterator[np.ndarray]:
+def _outputs(read: Callable[[], np.ndarray], lengths: list[int]) -> Iterator[np.ndarray]:
     rows, start = read(), 0
-    for each in batch:
-        yield rows[start : (start := start + len(each))]
+    for length in lengths:
+        yield rows[start : (start := start + length)]
 
 
 def packed(stage: Stage, batch: Sequence[Input]) -> Span:

@@ -7,6 +7,8 @@ from litert_lm.backends.cpu import CpuExecutor
 from litert_lm.backends.executor import ExecutorOptions, Span
 from litert_lm.backends.webgpu import WebGpuExecutor
 from litert_lm.backends.webgpu.dispatch import Scratch
+from litert_lm.graph import Graph, build
+from litert_lm.graph.pool import Pool
 from tests.backends.op_cases import CASES
 from tests.support.watchful import poison
 
@@ -77,3 +79,24 @@ def test_default_precision(device, case):
 @named([case for case in CASES if case.name in ("gate-halves", "norms-aligned", "attention-ring", "movement")])
 def test_unfused(device, case):
     check(device, case, exact=True, fuse=False)
+
+
+@pytest.mark.parametrize("width", [7, 132])
+def test_pools(device, width):
+    x = build.given((width,))
+    graph, options = Graph(build.add(x, x), x), ExecutorOptions(capacity=16, prefill_rows=(16,))
+    given = np.random.default_rng(0).standard_normal((11, width))
+    rows = 2 * given
+    expected = {
+        Pool(10, 1): rows[10],
+        Pool(2, 5, 0.2): rows[2:7].mean(axis=0),
+        Pool(0, 11, largest=True): rows.max(axis=0),
+        Pool(7, 4, 0.1, slope=0.1): np.average(rows[7:], axis=0, weights=[1, 2, 3, 4]),
+    }
+    for executor in (CpuExecutor(graph, options), WebGpuExecutor(graph, options, device)):
+        reads = []
+        for count in (1, 4, 2):  # the second needs more room, while the first is unread
+            executor.forward([Span(0, 0, [0] * 11, given)], logits=True)
+            reads.append((count, executor.request_logits(list(expected)[:count])))
+        for count, read in reads:
+            np.testing.assert_allclose(read(), list(expected.values())[:count], atol=1e-5)

@@ -59,7 +59,7 @@ def random_graph(rng):
         return maybe(bend)(build.mul(bend(gate), up))
 
     def attention(x):
-        size, cache_heads = one_of(rng, [2, 6, 16, 32, 40, 64, 96, 256, 512]), one_of(rng, [1, 2, 3])
+        size, cache_heads = one_of(rng, [2, 6, 16, 32, 40, 64, 72, 80, 96, 256, 512]), one_of(rng, [1, 2, 3])
         heads, frequencies = cache_heads * one_of(rng, [1, 2, 3, 4, 7]), rng.random(rng.integers(1, size // 2 + 1))
         prepare = maybe(bend, norm, lambda x: build.rope(x, frequencies), bend)
         queries, keys, values = (

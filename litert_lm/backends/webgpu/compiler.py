@@ -11,6 +11,7 @@ from litert_lm.backends.webgpu.disk_cache import DiskCache
 from litert_lm.backends.webgpu.dispatch import Scratch, Storage
 from litert_lm.backends.webgpu.lowering import Lowering, Resources, StepKind
 from litert_lm.backends.webgpu.patterns import Patterns
+from litert_lm.backends.webgpu.pooler import Pooler
 from litert_lm.backends.webgpu.program import Arena, Program
 from litert_lm.backends.webgpu.sampler import Sampler
 from litert_lm.backends.webgpu.shaders import MAX_ROWS
@@ -34,6 +35,7 @@ class Step:
     logits: Any
     activations: Any
     sampler: Sampler | None
+    pooler: Pooler
 
 
 class Compiler:
@@ -91,7 +93,8 @@ class Compiler:
         embeddings, logits, activations = (memory and program.buffer(memory) for memory in ends)
         gathered = {table: program.buffer(memory) for table, memory in lowering.gathered.items()}
         sampler = Sampler(self._arena, self.resources, logits, kind.rows, kind.graph.output.size) if logits else None
-        return Step(program, embeddings, gathered, logits, activations, sampler)
+        pooler = Pooler(self._arena, self.resources, logits, kind.graph.output.size)
+        return Step(program, embeddings, gathered, logits, activations, sampler, pooler)
 
     def _lower(self, kind: StepKind) -> Lowering:
         graph, weights = kind.graph, self.resources.weights

@@ -16,6 +16,7 @@ from litert_lm.backends.webgpu.driver import Command
 from litert_lm.backends.webgpu.patterns import token_tables
 from litert_lm.errors import OutOfMemoryError
 from litert_lm.graph import Graph, Weight
+from litert_lm.graph.pool import Pool
 
 logger = logging.getLogger(__name__)
 
@@ -187,10 +188,13 @@ class WebGpuExecutor(Executor):
     def read_logits(self) -> np.ndarray:
         return self.request_logits()()
 
-    def request_logits(self) -> Callable[[], np.ndarray]:
+    @_typed_errors
+    def request_logits(self, pools: Sequence[Pool] = ()) -> Callable[[], np.ndarray]:
         assert self._last_logits
         step, rows = self._last_logits
-        return self._request(step.logits, rows, self.graph.output.size)
+        commands, buffer = step.pooler.prepare(pools) if pools else ([], step.logits)
+        self._unsubmitted = self._unsubmitted + commands
+        return self._request(buffer, len(pools) or rows, self.graph.output.size)
 
     def read_activations(self) -> np.ndarray:
         assert self._last_logits and self.graph.activations

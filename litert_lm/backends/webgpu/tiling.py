@@ -211,7 +211,7 @@ class Tiler:
         return AttendRowTile(THREADS, heads, lanes, min(most_splits, wanted))
 
     def attend_tile(self, layout: CacheLayout, query_heads: int, rows: int) -> AttendTile:
-        if self._matrix and layout.head_size % (2 * self._matrix[0]) == 0 and layout.head_size <= 256:
+        if self._matrix and layout.head_size % 8 == 0 and self._matrix[0] <= layout.head_size <= 256:
             tile, groups = AttendTile(2 * self._matrix[0], 0, 1, *self._matrix), 2 * self._enough_groups
         else:
             # Lanes divide a head's quads among them, so a narrow head has fewer, and more rows.

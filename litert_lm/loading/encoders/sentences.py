@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from litert_lm.errors import InvalidArgumentError, ModelFormatError, UnsupportedModelError
 from litert_lm.graph import build as b
+from litert_lm.graph.pool import Pool
 from litert_lm.loading import families, files, safetensors
 from litert_lm.loading.encoders import bert
 from litert_lm.loading.encoders.layers import stage
@@ -22,13 +24,13 @@ from litert_lm.media.stage import STEP_ROWS, Run, Stage
 _ROW_COUNTS = (64, 512, STEP_ROWS)
 _DECODERS = ("gemma3_text", "qwen2", "qwen3", "llama", "mistral")
 _NOT_BERT = re.compile(r"(pooler|cls|lm_head)\.|embeddings\.(position|token_type)_ids")
-_POOLINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "cls": lambda rows: rows[0],
-    "max": lambda rows: rows.max(axis=0),
-    "mean": lambda rows: np.add.reduce(rows) / len(rows),
-    "mean_sqrt_len_tokens": lambda rows: np.add.reduce(rows) / len(rows) ** 0.5,
-    "weightedmean": lambda rows: np.average(rows, axis=0, weights=np.arange(1, len(rows) + 1, dtype=np.float32)),
-    "lasttoken": lambda rows: rows[-1],
+_POOLINGS: dict[str, Callable[[int, int], Pool]] = {
+    "cls": lambda first, length: Pool(first, 1),
+    "max": lambda first, length: Pool(first, length, largest=True),
+    "mean": lambda first, length: Pool(first, length, 1 / length),
+    "mean_sqrt_len_tokens": lambda first, length: Pool(first, length, length**-0.5),
+    "weightedmean": lambda first, length: Pool(first, length, unit := 2 / length / (length + 1), slope=unit),
+    "lasttoken": lambda first, length: Pool(first + length - 1, 1),
 }
 # Older configs have a flag for each pooling, and join the results in this order.
 _FLAGS = ("cls_token", "max_tokens", "mean_tokens", "mean_sqrt_len_tokens", "weightedmean_tokens", "lasttoken")
@@ -42,9 +44,10 @@ class SentenceTransformer(SentenceEncoder):
         poolings, *dense = self._read_modules(folder)
         self._dense = [_dense_layer(path) for path in dense]
         pooling = files.read_json(poolings / "config.json")
-        self._poolings = _poolings(pooling, poolings)
-        self.stage, positions = _transformer(folder)
-        self.size = self.project(np.zeros((1, len(self._poolings) * self.stage.graph.output.size), np.float32)).size
+        transformer, positions = _transformer(folder)
+        self.stage = replace(transformer, poolings=_poolings(pooling, poolings))
+        pooled_size = len(self.stage.poolings) * transformer.graph.output.size
+        self.size = self.project(np.zeros((1, pooled_size), np.float32)).size
 
         vocabulary = TokenizerFiles(folder)
         self.tokenizer = vocabulary.load()
@@ -85,8 +88,7 @@ class SentenceTransformer(SentenceEncoder):
         return text.lower() if self._lowers else text
 
     def pooled(self, inputs: Iterable[list[int]], run: Run) -> Iterator[np.ndarray]:
-        # Joining also copies, so that no vector keeps a whole step's rows alive.
-        return (np.concatenate([pool(rows) for pool in self._poolings]) for rows in run(self.stage, inputs))
+        return (rows.ravel() for rows in run(self.stage, inputs))
 
     def project(self, pooled: np.ndarray) -> np.ndarray:
         return functools.reduce(lambda x, layer: layer(x), self._dense, pooled)
@@ -119,13 +121,13 @@ def _transformer(folder: Path) -> tuple[Stage, int]:
     return stage(output, None, *_ROW_COUNTS, causal=not both_ways), architecture.max_context
 
 
-def _poolings(config: dict[str, Any], path: Path) -> list[Callable[[np.ndarray], np.ndarray]]:
+def _poolings(config: dict[str, Any], path: Path) -> tuple[Callable[[int, int], Pool], ...]:
     flagged = [name for name, flag in zip(_POOLINGS, _FLAGS, strict=True) if config.get(f"pooling_mode_{flag}")]
     names = config.get("pooling_mode") or flagged or "mean"
     names = [names] if isinstance(names, str) else names
     if len(names) > len(_POOLINGS) or not set(names) <= set(_POOLINGS):
         raise UnsupportedModelError(f"{path} pools by {names!r:.80}; supported are {', '.join(_POOLINGS)}.")
-    return [_POOLINGS[name] for name in names]
+    return tuple(_POOLINGS[name] for name in names)
 
 
 def _dense_layer(folder: Path) -> Callable[[np.ndarray], np.ndarray]:

@@ -3,6 +3,9 @@
 // the rows and half of each value.
 //
 // A matrix's rows cannot be rescaled in place, so there is no running softmax: a first pass finds each highest score.
+//
+// A head need not be an even number of matrices. For scores it is padded with zeros. For the weighted sum its last
+// matrices overlap, and write the same values twice.
 #from "common.wgsl" import step_rows
 #include "matrix.wgsl"
 #set writes_cache = false
@@ -10,13 +13,14 @@
 #set keys = tile.rows
 #set threads = 4 * tile.subgroup_size
 #set vectors = layout.quads // 2
-#set stride = vectors + 1
+#set depth = ceil_div(layout.head_size, side)
+#set stride = depth * side // 8 + 1
 #set loads = ceil_div(keys * vectors, threads)
 #set lanes = threads // tile.rows
 #set own_keys = keys // lanes
 #set score_stride = keys + 4
 #set weight_stride = keys // 2 + 4
-#set across = layout.head_size // side // 2
+#set across = ceil_div(depth, 2)
 #import "tiles.wgsl" as tiles with context
 #include "math.wgsl"
 #include "cache.wgsl"
@@ -42,9 +46,15 @@ var<workgroup> lane_totals: array<f32, {{ threads }}>;
 
 #macro stage()
     #for j in range(loads)
-    staged[item{{ j }} + item{{ j }} / {{ vectors }}u] = next{{ j }};
+    staged[item{{ j }} + item{{ j }} / {{ vectors }}u * {{ stride - vectors }}u] = next{{ j }};
     #endfor
     workgroupBarrier();
+#endmacro
+
+// Where this subgroup's nth matrix begins in a value, in vectors of eight.
+#macro value_vector(n)
+#set unclamped = "(matrix_half * %du + %du)" % (across * side // 8, n * side // 8)
+{{ unclamped if (across + n + 1) * side <= layout.head_size else "min(%s, %du)" % (unclamped, vectors - side // 8) -}}
 #endmacro
 
 @compute @workgroup_size({{ threads }})
@@ -63,9 +73,12 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(subgroup_id) subgroup: u32
   let query_at{{ j }} = ((first_row + min(item{{ j }} / {{ vectors }}u, last_row)) * {{ query_heads }}u + group.y) * QUADS + item{{ j }} % {{ vectors }}u * 2u;
   var next{{ j }} = halves(queries[query_at{{ j }}], queries[query_at{{ j }} + 1u]);
   #endfor
+  #for spare in range(vectors, stride - 1)
+  if thread < {{ keys }}u { staged[thread * {{ stride }}u + {{ spare }}u] = vec4u(); }
+  #endfor
 {{ stage() }}
 {{ fetch("start", "0u") }}
-  #for k in range(2 * across)
+  #for k in range(depth)
   let query{{ k }} = subgroupMatrixLoad<Left, row_major>(&staged, matrix_row * {{ stride }}u + {{ k * side // 8 }}u, {{ stride }}u);
   #endfor
   workgroupBarrier();
@@ -85,7 +98,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(subgroup_id) subgroup: u32
 {{ fetch("following", "0u") }}
     #endif
     var products = Sums();
-    #for k in range(2 * across)
+    #for k in range(depth)
     products = subgroupMatrixMultiplyAccumulate(query{{ k }},
       subgroupMatrixLoad<Right, col_major>(&staged, matrix_half * {{ side * stride }}u + {{ k * side // 8 }}u, {{ stride }}u), products);
     #endfor
@@ -117,7 +130,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(subgroup_id) subgroup: u32
     let weights{{ k }} = subgroupMatrixLoad<Left, row_major>(&weights, matrix_row * {{ weight_stride }}u + {{ k * side // 2 }}u, {{ weight_stride }}u);
     #for n in range(across)
     sums{{ n }} = subgroupMatrixMultiplyAccumulate(weights{{ k }},
-      subgroupMatrixLoad<Right, row_major>(&staged, matrix_half * {{ vectors // 2 }}u + {{ k * side * stride + n * side // 8 }}u, {{ stride }}u), sums{{ n }});
+      subgroupMatrixLoad<Right, row_major>(&staged, {{ value_vector(n) }} + {{ k * side * stride }}u, {{ stride }}u), sums{{ n }});
     #endfor
     #endfor
     workgroupBarrier();
@@ -137,7 +150,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(subgroup_id) subgroup: u32
   let row_stride = {{ tile.splits * query_heads }}u * (QUADS + 1u);
   let first_output = first_row * row_stride + (group.z * {{ query_heads }}u + group.y) * (QUADS + 1u);
   #for n in range(across)
-  subgroupMatrixStore<row_major>(&output, first_output + matrix_row * row_stride + matrix_half * QUADS / 2u + {{ n * side // 4 }}u, sums{{ n }}, row_stride);
+  subgroupMatrixStore<row_major>(&output, first_output + matrix_row * row_stride + 2u * {{ value_vector(n) }}, sums{{ n }}, row_stride);
   #endfor
   if own_key == 0u { output[first_output + own_row * row_stride + QUADS] = vec4f(highest, mass, 0.0, 0.0); }
 }
