@@ -4,6 +4,7 @@ python -m benchmarks.features MODEL --llama-bin FOLDER --real-model HuggingFaceT
 """
 
 import argparse
+import contextlib
 import statistics
 import sys
 import time
@@ -122,29 +123,26 @@ def turns(engine, arguments):
 
 
 def system_prompt(engine, arguments):
-    def trial():
-        def opened():
-            return engine.create_conversation(system_message=system, sampler_config=GREEDY)
+    def trial(overlapping):
+        """Each time includes opening the conversation. If they overlap, the second also has to make its slot."""
+        system, times = worker.fresh_prompt(engine, arguments.system), []
+        with contextlib.ExitStack() as conversations:
+            for question in [worker.fresh_prompt(engine, 12) for _ in range(2)]:
+                began = time.perf_counter()
+                conversation = engine.create_conversation(system_message=system, sampler_config=GREEDY)
+                first_chunk_ms(conversations.enter_context(conversation), question)
+                times.append(1000 * (time.perf_counter() - began))
+                if not overlapping:
+                    conversations.close()
+        return times
 
-        def ms(conversation, began):
-            first_chunk_ms(conversation, questions.pop())
-            return 1000 * (time.perf_counter() - began)
-
-        system = worker.fresh_prompt(engine, arguments.system)
-        questions = [worker.fresh_prompt(engine, 12) for _ in range(3)]
-        began = time.perf_counter()
-        with opened() as first:
-            times = [ms(first, began)]
-        began = time.perf_counter()
-        with opened() as second:
-            times.append(ms(second, began))
-            began = time.perf_counter()
-            with opened() as third:
-                return [*times, ms(third, began)]
+    def medians(overlapping):
+        trials = [trial(overlapping) for _ in range(1 + 2 * arguments.runs)][1:]
+        return list(map(statistics.median, zip(*trials, strict=True)))
 
     names = [f"First token after a system prompt of {arguments.system}", "… again, once that conversation has closed"]
-    medians = map(statistics.median, zip(*[trial() for _ in range(1 + 2 * arguments.runs)][1:], strict=True))
-    return shares(dict(zip([*names, "… again, while another is open"], medians, strict=True)), "ms")
+    values = [*medians(overlapping=False), medians(overlapping=True)[1]]
+    return shares(dict(zip([*names, "… again, while that one is open"], values, strict=True)), "ms")
 
 
 def batch(engine, arguments):

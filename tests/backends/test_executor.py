@@ -76,7 +76,8 @@ def test_decoding_creates_nothing(gpu, monkeypatch):
         return [result() for result in pending]
 
     decode(0, [5, PICKED, PICKED])
-    for name in ("create_buffer", "create_bind_group", "create_compute_pipeline"):
+    monkeypatch.setattr(gpu, "bind_group", None)
+    for name in ("create_buffer", "create_compute_pipeline"):
         monkeypatch.setattr(gpu.gpu, name, None)
     assert len(decode(3, [PICKED] * 3)) == 3
 

@@ -173,8 +173,7 @@ class Device:
         return pipeline, layout
 
     def bind_group(self, layout: Any, buffers: Iterable[Any]) -> Any:
-        entries = [{"binding": index, "resource": {"buffer": buffer}} for index, buffer in enumerate(buffers)]
-        return self.gpu.create_bind_group(layout=layout, entries=entries)
+        return self.driver.bind_group(self.gpu, layout, buffers)
 
 
 _devices: dict[tuple[str, str], Device] = {}

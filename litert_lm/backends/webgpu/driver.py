@@ -55,6 +55,16 @@ class Driver(abc.ABC):
         """How long one tick of a timestamp query is."""
         return 1.0
 
+    def bind_group(self, device: Any, layout: Any, buffers: Iterable[Any]) -> Any:
+        """Binds whole buffers, in order."""
+        fields = [{"binding": at, "buffer": each._internal, "size": each.size} for at, each in enumerate(buffers)]
+        entries = self._ffi.new("WGPUBindGroupEntry[]", fields)
+        descriptor = self._ffi.new(
+            "WGPUBindGroupDescriptor *", {"layout": layout._internal, "entries": entries, "entryCount": len(fields)}
+        )
+        handle = self._backend.libf.wgpuDeviceCreateBindGroup(device._internal, descriptor)
+        return self._backend.GPUBindGroup("", handle, device)
+
     @staticmethod
     def command(pipeline: Any, bind_group: Any, grid: tuple[int, int, int]) -> Command:
         return Command(pipeline._internal, bind_group._internal, *grid)

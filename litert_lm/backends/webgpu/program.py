@@ -1,7 +1,7 @@
 """Dispatches made ready to run: compiled, given memory, and bound."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from typing import Any
 
 from litert_lm.backends.webgpu.device import Device
@@ -91,11 +91,11 @@ class Program:
         )
         return [len(self.dispatches) * piece // pieces for piece in range(1, pieces)]
 
-    def unbind(self, replaced: Collection[Storage]) -> None:
+    def unbind(self, replaced: Set[Storage]) -> None:
         """Lets go of storage whose buffer has been replaced."""
-        for dispatch in self.dispatches:
-            if any(memory in replaced for memory in dispatch.bound):
-                self._bind_groups.pop(dispatch, None)
+        self._bind_groups = {
+            each: group for each, group in self._bind_groups.items() if replaced.isdisjoint(each.bound)
+        }
         self._commands = 0, []
 
     def commands(self, rows: int) -> list[Command]:
