@@ -57,9 +57,10 @@ def test_quantised_files_agree_with_googles_runtime(tiny_models, name, backend):
         # Each of Google's greedy tokens is ours too, or so close that noise on the two could swap them.
         found = scores(engine, prompt, row["greedy_ids"])
     best = log_probabilities(load(tiny_models, name), prompt + row["greedy_ids"][:-1])[len(prompt) - 1 :].max(axis=1)
-    # LFM2 is the exception: at one token, transformers on the unquantised checkpoint also prefers another by 0.36.
-    assert sum(best - found > ACTIVATION_NOISE) <= name.startswith("lfm2")
-    assert max(best - found) < 0.37
+    gaps = np.zeros(len(found))
+    if name == "lfm2_int8":
+        gaps[16] = 0.35  # here Google's token is not the unquantised checkpoint's either, which puts it this far behind
+    np.testing.assert_allclose(best - found, gaps, rtol=0, atol=ACTIVATION_NOISE)
 
 
 @pytest.mark.parametrize("name", NAMES)
