@@ -3,7 +3,7 @@
 import enum
 import itertools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
 
@@ -111,10 +111,12 @@ class EmbeddingEngine:
         check_type("options", options, EmbeddingOptions)
         if isinstance(contents_batch, str | Content):
             raise TypeError("compute_embedding_batch takes a list of inputs. For one, call compute_embedding.")
+        if isinstance(contents_batch, Mapping | Set):
+            raise TypeError(f"compute_embedding_batch takes a list of inputs, not a {type(contents_batch).__name__}.")
         options = options or EmbeddingOptions()
         if (options.output_size or 0) > self._model.size:
             raise InvalidArgumentError(f"output_size is {options.output_size}, but the model gives {self._model.size}.")
-        texts = [self._model.prepare(_text(contents)) for contents in contents_batch]
+        texts = [self._model.prepare(_text(contents, index)) for index, contents in enumerate(contents_batch)]
         # One stream runs through all the groups, so that the device works while the host tokenises and finishes.
         groups, ahead = itertools.tee(self._tokenised(texts, at, options) for at in range(0, len(texts), _GROUP))
         inputs = (chunk for group in ahead for chunks in group for chunk in chunks)
@@ -132,14 +134,17 @@ class EmbeddingEngine:
     def _tokenised(self, texts: list[str], first: int, options: EmbeddingOptions) -> list[list[list[int]]]:
         """The chunks of each text in the group that begins at `first`."""
         texts = texts[first : first + _GROUP]
+        most = None
         if options.input_overflow_strategy is not InputOverflowStrategy.CHUNK_AND_AVERAGE:
             # What lies beyond would take long to tokenise, only to be dropped or refused.
             most = self._model.max_length * _MOST_CHARACTERS_IN_A_TOKEN
-            for index, text in enumerate(texts, first):
-                if len(text) > most and options.input_overflow_strategy is not InputOverflowStrategy.TRUNCATE:
-                    raise self._too_long(index, f"{len(text)} characters")
-            texts = [text[:most] for text in texts]
-        ids = self._model.tokenizer.encode_batch(texts)
+        ids = self._model.tokenizer.encode_batch([text[:most] for text in texts])
+        for at, text in enumerate(texts):
+            if most and len(text) > most:
+                if options.input_overflow_strategy is not InputOverflowStrategy.TRUNCATE:
+                    raise self._too_long(first + at, f"{len(text)} characters")
+                if len(ids[at]) <= self._model.max_length:  # its start was mostly what the tokenizer drops
+                    ids[at] = self._model.tokenizer.encode(text)
         return [self._chunks(each, index, options) for index, each in enumerate(ids, first)]
 
     def _finished(self, pooled: np.ndarray, counts: np.ndarray, options: EmbeddingOptions) -> np.ndarray:
@@ -147,7 +152,7 @@ class EmbeddingEngine:
         vectors = self._model.project(pooled)
         if len(vectors) > len(counts):
             vectors = np.add.reduceat(vectors, counts.cumsum() - counts) / counts[:, None].astype(np.float32)
-        vectors = vectors[:, : options.output_size]
+        vectors = vectors[:, : options.output_size or self._model.default_size]
         if self._model.normalizes if options.normalize is None else options.normalize:
             vectors = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
         return vectors
@@ -175,14 +180,14 @@ class EmbeddingEngine:
         )
 
 
-def _text(contents: Input) -> str:
+def _text(contents: Input, index: int) -> str:
     if isinstance(contents, str):
         return contents
     parts = contents if isinstance(contents, list | tuple) else [contents]
     for part in parts:
         if not isinstance(part, str | Text):
             error = UnsupportedError if isinstance(part, Content) else TypeError
-            raise error(f"Only text can be embedded, not {type(part).__name__}.")
+            raise error(f"Only text can be embedded, but input {index} holds a {type(part).__name__}.")
     return "".join(map(str, parts))
 
 

@@ -79,14 +79,33 @@ def test_the_default_prompt_and_lower_case_are_applied(tmp_path, bert):
         (["a"], {"output_size": 49}, lm.InvalidArgumentError, "gives 48"),
         (["a"], {"vision_tokens_per_image": 70}, lm.UnsupportedError, "Only text"),
         ([lm.Content.ImageBytes(b"")], {}, lm.UnsupportedError, "Only text"),
-        ([None], {}, TypeError, "Only text"),
+        (["a", None], {}, TypeError, "Only text.*input 1"),
+        ({"id": "text"}, {}, TypeError, "not a dict"),
         ("abc", {}, TypeError, "a list"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_bad_input(bert, texts, options, error, cause):
     with pytest.raises(error, match=cause):
         vectors(lm.EmbeddingEngine(bert, CPU), texts, **options)
+
+
+def test_a_saved_truncation_is_the_default_size(tmp_path, bert):
+    edit_json(media.sentence_model(tmp_path, "bert") / "config_sentence_transformers.json", truncate_dim=5)
+    expected = vectors(lm.EmbeddingEngine(bert, CPU), ["1234"], output_size=5)
+    np.testing.assert_allclose(vectors(lm.EmbeddingEngine(tmp_path, CPU), ["1234"]), expected)
+
+
+def test_truncation_finds_text_after_any_amount_of_space():
+    engine, truncate = lm.EmbeddingEngine(media.MINILM, CPU), Overflow.TRUNCATE
+    late, plain = vectors(engine, [" " * 70_000 + "late text", "late text"], input_overflow_strategy=truncate)
+    np.testing.assert_allclose(late, plain, atol=1e-5)
+
+
+def test_a_model_with_its_own_code_is_refused(tmp_path):
+    edit_json(media.sentence_model(tmp_path, "qwen3") / "config.json", auto_map={"AutoModel": "modeling.Model"})
+    with pytest.raises(lm.UnsupportedModelError, match="auto_map"):
+        lm.EmbeddingEngine(tmp_path, CPU)
 
 
 def test_what_cannot_be_loaded(tmp_path, tiny_models, bert):

@@ -18,7 +18,7 @@ _SPLIT_GGUF = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 
 
 def is_checkpoint_weights(name: str) -> bool:
-    return bool(re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?", name))
+    return bool(re.fullmatch(r"model((\.safetensors)?-\d+-of-\d+)?\.safetensors(\.index\.json)?", name))
 
 
 def parts_of(name: str) -> list[str]:
@@ -34,7 +34,7 @@ def choose_model_file(names: Iterable[str], place: str) -> str | None:
     if any(map(is_checkpoint_weights, names)):
         return None
     # Beside a model there may be its vision projector, or macOS's "._" attribute file.
-    wanted = (name for name in names if name.endswith(SUFFIXES) and not name.startswith(("mmproj", ".")))
+    wanted = (name for name in names if name.endswith(SUFFIXES) and not re.search(r"^\.|mmproj", name))
     models = list(dict.fromkeys(parts_of(name)[0] for name in wanted))
     if len(models) > 1:
         raise ModelNotFoundError(f"{place} holds several models; add the name of one: {', '.join(models)}.")

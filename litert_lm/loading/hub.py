@@ -4,8 +4,8 @@ import logging
 import re
 from pathlib import Path
 
-from litert_lm.errors import ModelNotFoundError
-from litert_lm.loading import files
+from litert_lm.errors import ModelFormatError, ModelNotFoundError
+from litert_lm.loading import files, safetensors
 
 _log = logging.getLogger(__name__)
 _CHECKPOINT_METADATA = (
@@ -23,7 +23,7 @@ def download(repository: str, file: str | None) -> Path:
 
     try:
         return _update(repository, file)
-    except ModelNotFoundError:
+    except (ModelNotFoundError, ModelFormatError):
         raise
     except Exception as error:  # the HTTP client's errors share no base class across the hub's releases
         try:
@@ -45,19 +45,25 @@ def _update(repository: str, file: str | None) -> Path:
         others = ", ".join(name for name in names if name.endswith(files.SUFFIXES)) or "no model file"
         raise ModelNotFoundError(f"{repository} has no {file}; it has {others}.")
     file = file or files.choose_model_file(names, repository)
-    paths = []
-    for name in files.parts_of(file) if file else _checkpoint_files(names):
+
+    def fetch(name: str) -> Path:
         cached = huggingface_hub.try_to_load_from_cache(repository, name, revision=listing.sha)
-        paths.append(Path(cached if isinstance(cached, str) else huggingface_hub.hf_hub_download(repository, name)))
-    return paths[0] if file else paths[0].parent
+        return Path(cached if isinstance(cached, str) else huggingface_hub.hf_hub_download(repository, name))
 
-
-def _checkpoint_files(names: list[str]) -> list[str]:
-    """Weights come last, so that a cached copy that has them is whole."""
+    if file:
+        first, *_ = map(fetch, files.parts_of(file))
+        return first
+    # Weights come last, so that a cached copy that has them is whole.
     tokenizer = "tokenizer.json" if "tokenizer.json" in names else "tokenizer.model"
-    weights = ["model.safetensors"] if "model.safetensors" in names else filter(files.is_checkpoint_weights, names)
-    modules = filter(_SENTENCE_MODULE.fullmatch, names)
-    return [name for name in (*_CHECKPOINT_METADATA, tokenizer, *modules, *weights) if name in names]
+    for name in (*_CHECKPOINT_METADATA, tokenizer, *filter(_SENTENCE_MODULE.fullmatch, names)):
+        if name in names:
+            fetch(name)
+    if safetensors.SINGLE in names:
+        return fetch(safetensors.SINGLE).parent
+    index = fetch(safetensors.INDEX)
+    for name in safetensors.shard_names(index):
+        fetch(name)
+    return index.parent
 
 
 def _explain(repository: str, error: Exception) -> str:

@@ -12,11 +12,12 @@ from litert_lm.errors import InvalidArgumentError, ModelFormatError, ModelNotFou
 from litert_lm.graph import Graph, Value, Weight, ops
 from litert_lm.graph import build as b
 from litert_lm.loading import files, safetensors
+from litert_lm.loading.huggingface import NOT_DECODER
 
 _PEFT_FILES = ("adapter_config.json", "adapter_model.safetensors")
 _PEFT_TENSOR = re.compile(r"(.+)\.lora_([AB])\.weight")
 _LITERT_TENSOR = re.compile(r"lora_atten_([qkvo])_([ab])_prime_weight_(\d+)")
-_WRAPPERS = re.compile(r"^((base_model|model|language_model)\.)+")
+_WRAPPERS = re.compile(r"^((base_model|model|language_model|text_model)\.)+")
 # PEFT options that make an adapter more than a low-rank sum.
 _PEFT_VARIANTS = (
     "use_dora", "use_qalora", "use_bdlora", "alora_invocation_tokens", "arrow_config", "layer_replication",
@@ -132,10 +133,16 @@ def _read_peft(config_path: Path, weights_path: Path) -> dict[str, Update]:
             raise _unsupported(weights_path, f"the tensor {name}")
     updates = {}
     for module, pair in halves.items():
-        rank = len(pair["A"])
+        rank, name = len(pair["A"]), _WRAPPERS.sub("", module)
+        if NOT_DECODER.match(f"model.{name}"):
+            if pair["B"].any():
+                raise UnsupportedModelError(
+                    f"{weights_path} changes {name}, and only the text decoder takes LoRA. Merge it into its model."
+                )
+            continue  # training on text alone leaves an encoder's updates at zero
         alpha = _alpha(config, module.removeprefix("base_model.model."), config_path)
         scale = np.float32(alpha / (rank**0.5 if config.get("use_rslora") else rank))
-        updates[_WRAPPERS.sub("", module)] = Update(pair["A"], pair["B"] * scale)
+        updates[name] = Update(pair["A"], pair["B"] * scale)
     return updates
 
 
@@ -151,12 +158,13 @@ def _alpha(config: Mapping[str, Any], module: str, path: Path) -> float:
 
 
 def _read_litert(path: Path) -> dict[str, Update]:
-    from litert_lm.loading.tflite.flatbuffer import Table, require
+    from litert_lm.loading.tflite.flatbuffer import Table
     from litert_lm.loading.tflite.schema import TfliteModel
 
     data = files.map_file(path).data
+    if data[4:8] != b"TFL3":
+        raise ModelFormatError(f"{path} is neither a PEFT folder nor a TFLite file; give an adapter as one of those.")
     try:
-        require(data[4:8] == b"TFL3", "it is neither a PEFT folder nor a TFLite file")
         subgraph = TfliteModel(data).subgraph(0)
         tensors = [subgraph.tensor(index) for index in range(len(Table(data).tables(2)[0].tables(0)))]
     except ModelFormatError as error:

@@ -27,6 +27,7 @@ class SamplerDefaults:
     top_p: float | None = None
     temperature: float | None = None
     seed: int | None = None
+    min_p: float | None = None
 
 
 @dataclass(frozen=True)

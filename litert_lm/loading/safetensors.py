@@ -1,6 +1,7 @@
 """safetensors files as views of a read-only mapping. The `safetensors` package would copy each tensor."""
 
 import math
+import os
 from pathlib import Path
 
 import numpy as np
@@ -12,18 +13,21 @@ _DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 # Checkpoints keep counters and masks beside their weights. These are mapped, and refused only if a model uses them.
 _OTHER_DTYPES = {"I64": "int64", "I32": "int32", "I8": "int8", "U8": "uint8", "BOOL": "bool"}
 _MAX_AXES = 8
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 def read_folder(folder: Path) -> dict[str, np.ndarray]:
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if single.exists():
-        return read_file(single)
+    shards = [SINGLE] if os.path.lexists(folder / SINGLE) else shard_names(folder / INDEX)
+    return {name: tensor for shard in shards for name, tensor in read_file(folder / shard).items()}
+
+
+def shard_names(index: Path) -> list[str]:
     with files.interpreting(index):
         shards = sorted(set(files.read_json(index)["weight_map"].values()))
         for shard in shards:
             if set(shard) & set("/\\:\0"):
                 raise ModelFormatError(f"{index} names the shard {shard!r}, which is outside its folder.")
-    return {name: tensor for shard in shards for name, tensor in read_file(folder / shard).items()}
+    return shards
 
 
 def read_file(path: Path) -> dict[str, np.ndarray]:

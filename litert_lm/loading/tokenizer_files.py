@@ -71,7 +71,7 @@ class TokenizerFiles:
 
     def load(self) -> tokenizer.Tokenizer:
         if self._path.suffix == ".json":
-            return tokenizer.from_json(files.read_text(self._path))
+            return tokenizer.from_json(files.read_text(self._path), str(self._path))
         with files.interpreting(self._path):
             return self._load_sentencepiece()
 

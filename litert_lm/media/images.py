@@ -1,5 +1,6 @@
 """From an image file to patches."""
 
+import contextlib
 import io
 import math
 from dataclasses import dataclass
@@ -17,23 +18,41 @@ MAX_PIXELS = 80_000_000
 LANCZOS, BILINEAR, BICUBIC = 1, 2, 3  # Pillow's numbers, which checkpoints store
 # Some of Pillow's other readers start programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
+# For each of EXIF's orientations, what undoes it.
+_UPRIGHT = {
+    2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE", 6: "ROTATE_270", 7: "TRANSVERSE",
+    8: "ROTATE_90",
+}  # fmt: skip
+_ORIENTATION_TAG = 0x0112
 
 
 def decode(data: bytes) -> "Image":
     """The picture in RGB as a viewer shows it: upright, and on white where it is transparent."""
-    pillow, operations = library("PIL.Image"), library("PIL.ImageOps")
+    pillow = library("PIL.Image")
     too_large = InvalidArgumentError(f"The image has more than {MAX_PIXELS:,} pixels. Scale it down.")
     try:
         image = pillow.open(io.BytesIO(data), formats=_FORMATS)
         if image.width * image.height > MAX_PIXELS:
             raise too_large
-        image = operations.exif_transpose(image)
+        if image.mode in ("I", "F"):
+            raise InvalidArgumentError(
+                "The image holds raw numbers, with no set black or white. Save it in 8 or 16 bits."
+            )
+        image.load()
+        # Like a viewer, go on without metadata that cannot be read. `exif_transpose` fails on any odd tag.
+        turn = None
+        with contextlib.suppress(Exception):
+            turn = _UPRIGHT.get(image.getexif().get(_ORIENTATION_TAG))
+        if turn:
+            image = image.transpose(pillow.Transpose[turn])
         if image.mode.startswith("I;16"):  # `convert` would clip these to 255
             image = pillow.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         if image.has_transparency_data:
             image = pillow.alpha_composite(pillow.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image.convert("RGB")
-    except (InvalidArgumentError, pillow.DecompressionBombError, pillow.DecompressionBombWarning):
+    except InvalidArgumentError:
+        raise
+    except (pillow.DecompressionBombError, pillow.DecompressionBombWarning):
         raise too_large from None
     except pillow.UnidentifiedImageError:
         raise InvalidArgumentError(f"The file is not an image in one of {', '.join(_FORMATS)}. Convert it.") from None

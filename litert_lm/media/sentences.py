@@ -14,6 +14,7 @@ class SentenceEncoder(abc.ABC):
     start_ids: list[int]
     end_ids: list[int]
     size: int  # of a vector
+    default_size: int | None = None  # how much of it is kept, unless the caller says
     max_length: int  # in tokens, the special ones included
     normalizes: bool  # unless the caller says
     wraps_each_chunk: bool  # of a long text, in the special tokens; or else the text as a whole

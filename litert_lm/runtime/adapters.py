@@ -22,9 +22,9 @@ class Adapters:
     def acquire(self, lora_path: str | os.PathLike[str], owner: Owner) -> Graph:
         from litert_lm.loading.lora import adapter_files, apply_adapter, read_adapter
 
-        path = Path(lora_path).expanduser().resolve()
+        path = Path(lora_path).expanduser().absolute()
         # A training loop saves new weights under the old name.
-        key = tuple((file, file.stat().st_mtime_ns, file.stat().st_size) for file in adapter_files(path))
+        key = tuple((file.resolve(), file.stat().st_mtime_ns, file.stat().st_size) for file in adapter_files(path))
         with self._lock:
             variant = self._variants.pop(key, None)
             if variant is None:

@@ -42,14 +42,15 @@ def complete_sampler(config: SamplerConfig | None, model: SamplerDefaults, max_t
         model = SamplerDefaults(seed=model.seed)
     top_k = config.top_k or (model.top_k if model.top_k and model.top_k > 0 else None)
     top_p = model.top_p or None if config.top_p is None else config.top_p
+    min_p = model.min_p if config.min_p is None else config.min_p
     temperature = model.temperature if config.temperature is None else config.temperature
     if temperature is None:
-        temperature = 0.0 if (top_k, top_p, config.min_p) == (None, None, None) else 1.0
+        temperature = 0.0 if (top_k, top_p, min_p) == (None, None, None) else 1.0
     if max_top_k:
         top_k = min(top_k or max_top_k, max_top_k)
     if top_k == 1 or top_p == 0:
         temperature = 0.0
-    return SamplerConfig(top_k, top_p, temperature, model.seed if config.seed is None else config.seed, config.min_p)
+    return SamplerConfig(top_k, top_p, temperature, model.seed if config.seed is None else config.seed, min_p)
 
 
 def sampler_pick(sampler: SamplerConfig, candidate: int) -> Pick:

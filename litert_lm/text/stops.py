@@ -66,7 +66,7 @@ def resolve_stops(specs: Iterable[TokenSpec], tokenizer: Tokenizer) -> Stops:
     tokens: set[int] = set()
     strings: list[str] = []
     for spec in specs:
-        ids = spec_ids(spec, tokenizer)
+        ids = [token for token in spec_ids(spec, tokenizer) if 0 <= token < 2**31]  # some files say "none" with -1
         if ending := ids if len(ids) == 1 else [token for token in ids if token in control]:
             tokens.add(ending[0])
         elif text := b"".join(map(tokenizer.token_bytes, ids)).decode(errors="replace"):

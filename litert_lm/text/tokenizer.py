@@ -90,9 +90,9 @@ class Detokenizer:
         return text
 
 
-def from_json(text: str) -> Tokenizer:
+def from_json(text: str, name: str = "The tokenizer.json") -> Tokenizer:
     """From the contents of a tokenizer.json."""
-    return _JsonTokenizer(text)
+    return _JsonTokenizer(text, name)
 
 
 def from_sentencepiece(proto: bytes, special_tokens: Mapping[str, int] | None = None) -> Tokenizer:
@@ -125,7 +125,7 @@ def _byte_level_alphabet() -> dict[int, int]:
 
 
 class _JsonTokenizer(Tokenizer):
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, name: str) -> None:
         import tokenizers
 
         try:
@@ -140,7 +140,7 @@ class _JsonTokenizer(Tokenizer):
                 self._inner = source  # type: ignore[assignment]
                 added = self._inner.get_added_tokens_decoder()
         except Exception as error:  # older releases raise the base class
-            raise ModelFormatError(f"The tokenizer.json is damaged ({error}). Download the model again.") from None
+            raise ModelFormatError(f"{name} is damaged ({error}). Download the model again.") from None
         self._decoder = source.decoder.__getstate__().decode() if source.decoder else ""
         self._added = {token: entry.content for token, entry in added.items()}
         super().__init__(

@@ -115,5 +115,14 @@ def test_linears_carry_their_module_paths(tmp_path):
     assert names == matrices - {"model.embed_tokens.weight"}
 
 
+def test_yarns_attn_factor_multiplies_its_magnitude(tmp_path):
+    """DeepSeek-R1-0528-Qwen3 has this one, which cancels the gain."""
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+    folder = tiny_checkpoint(tmp_path, "qwen3", rope_scaling=yarn | {"attn_factor": 0.8782488562869419})
+    values = open_model(folder).load_graph(GraphOptions()).values
+    (magnitude,) = {value.op.magnitude for value in values if isinstance(value.op, ops.Rope)}
+    assert magnitude == pytest.approx(1)
+
+
 def test_yarn_lengthens_the_context(tmp_path):
     assert open_model(tiny_checkpoint(tmp_path, "qwen3-yarn", max_position_embeddings=256)).max_context == 4096

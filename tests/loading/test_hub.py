@@ -1,5 +1,6 @@
 """Hub ids, against a stand-in for the hub that fills a real cache folder."""
 
+import json
 import shutil
 from types import SimpleNamespace
 from unittest.mock import MagicMock
@@ -53,8 +54,16 @@ def test_only_what_is_needed_is_downloaded_once_and_it_works_offline(hub):
     assert open_model("owner/model").load_graph(GraphOptions()).output.shape == (320,)
 
 
+@pytest.mark.parametrize("shard", ["model.safetensors-00001-of-00001.safetensors", "weights.safetensors"])
+def test_the_index_names_the_shards(hub, shard):
+    (tiny_checkpoint(hub.folder, "llama") / "model.safetensors").rename(hub.folder / shard)
+    (hub.folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"any": shard}}))
+    assert open_model("owner/model").load_graph(GraphOptions()).output.shape == (320,)
+
+
 def test_one_file_of_a_repository(hub):
     write_gguf(TINY_CONFIGS["qwen3"], hub.folder / "q4.gguf")
+    (hub.folder / "Model.mmproj-f16.gguf").touch()
     assert open_model("owner/model").path.name == "q4.gguf"
     write_gguf(TINY_CONFIGS["qwen3"], hub.folder / "q8.gguf", "Q8_0")
     with pytest.raises(ModelNotFoundError, match=r"several models.*q4\.gguf, q8\.gguf"):

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+import litert_lm as lm
 from litert_lm.errors import ModelFormatError, ModelNotFoundError
 from litert_lm.loading import GraphOptions, open_model
 from litert_lm.loading.model import SamplerDefaults
@@ -50,6 +51,20 @@ def test_stop_tokens_and_sampler(folder):
     assert model.sampler == SamplerDefaults()
     edit_json(folder / "generation_config.json", do_sample=True)
     assert open_model(folder).sampler == SamplerDefaults(top_k=50, top_p=0.9, temperature=0.6)
+
+
+def test_the_rest_of_the_generation_config(folder, caplog):
+    def reply(**fields):
+        (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": -1} | fields))
+        return lm.Engine(folder, lm.Backend.CPU()).generate("Hello", max_output_tokens=12)
+
+    greedy = reply(repetition_penalty=1.0)
+    assert reply(do_sample=True, temperature=5.0) != greedy
+    assert reply(do_sample=True, temperature=5.0, min_p=1.0) == reply(do_sample=True, top_p=0) == greedy
+    assert reply(stop_strings=[greedy[3:6]]) == greedy.partition(greedy[3:6])[0]
+    assert not caplog.text
+    reply(repetition_penalty=1.1)
+    assert "repetition_penalty, which is not applied" in caplog.text
 
 
 def test_where_the_template_comes_from(folder):

@@ -8,7 +8,7 @@ import zlib
 import numpy as np
 import pytest
 import soundfile
-from PIL import Image
+from PIL import Image, ImageOps
 
 import litert_lm as lm
 from litert_lm.media import audio, images
@@ -45,6 +45,22 @@ def test_images_decode_as_they_look(data, expected, error):
     assert np.abs(difference).mean() <= error
 
 
+@pytest.mark.parametrize("format", ["PNG", "TIFF"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation(format, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    expected = ImageOps.exif_transpose(Image.open(io.BytesIO(saved(PICTURE, exif=exif))))
+    assert np.array_equal(images.decode(saved(PICTURE, format, exif=exif)), expected)
+
+
+def test_odd_metadata_does_not_spoil_a_picture():
+    orientation, unit_as_text = struct.pack("<HHII", 0x0112, 3, 1, 6), struct.pack("<HHI4s", 0x0128, 2, 2, b"2")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + orientation + unit_as_text + bytes(4)
+    assert np.array_equal(images.decode(saved(PICTURE.rotate(90, expand=True), exif=exif)), PICTURE)
+    assert np.array_equal(images.decode(saved(PICTURE, exif=b"Exif\0\0nonsense")), PICTURE)
+
+
 @pytest.mark.parametrize(("mode", "options"), [("RGBA", {}), ("LA", {}), ("P", {"transparency": 0})])
 def test_what_is_transparent_is_white(mode, options):
     assert np.all(np.asarray(images.decode(saved(Image.new(mode, (3, 2)), **options))) == 255)
@@ -61,12 +77,13 @@ def png_claiming(side):
     ("data", "cause"),
     [
         (b"", "not an image"),
+        (saved(GREY.convert("F"), "TIFF"), "raw numbers"),
         (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 1 1\n", "not an image"),
         (saved(PICTURE)[:200], "damaged"),
         (saved(PICTURE, "JPEG")[:900], "damaged"),
         *((png_claiming(side), "80,000,000 pixels") for side in (9000, 12_000, 100_000)),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_bad_images_are_refused(data, cause):
     with pytest.raises(lm.InvalidArgumentError, match=cause):

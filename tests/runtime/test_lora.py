@@ -121,6 +121,20 @@ def test_an_adapter_that_does_not_fit_is_refused_with_the_reason(strict_engine, 
         scores(strict_engine(base), write_adapter(tmp_path, "attention", **changes))
 
 
+def test_an_adapter_from_a_multimodal_wrapper_and_a_cache_of_links(strict_engine, base, tmp_path):
+    engine, link = strict_engine(base), write_adapter(tmp_path, "attention") / "adapter_model.safetensors"
+    link.unlink()
+    link.symlink_to(tmp_path / "blob")
+    vision = "base_model.model.model.vision_model.encoder.layers.0.self_attn.q_proj"
+    tensors = {name.replace("layers", "text_model.layers"): each for name, each in adapter_tensors("attention").items()}
+    tensors |= {f"{vision}.lora_A.weight": zeros(2, 8) + 1, f"{vision}.lora_B.weight": zeros(8, 2)}
+    save_file(tensors, tmp_path / "blob")
+    assert scores(engine, link) == pytest.approx(PEFT["attention"], abs=1e-3)
+    save_file(tensors | {f"{vision}.lora_B.weight": zeros(8, 2) + 1}, tmp_path / "blob")
+    with pytest.raises(lm.UnsupportedModelError, match="only the text decoder"):
+        scores(strict_engine(base), link)
+
+
 def test_missing_and_damaged_files(strict_engine, base, tmp_path):
     engine, path, whole = strict_engine(base), tmp_path / "adapter.tflite", LITERT_FILE.read_bytes()
     for missing in (path, tmp_path):

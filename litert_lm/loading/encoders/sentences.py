@@ -61,6 +61,7 @@ class SentenceTransformer(SentenceEncoder):
 
         settings = files.read_optional_json(folder / "config_sentence_transformers.json")
         self.prompts = {str(name): str(text) for name, text in (settings.get("prompts") or {}).items() if text}
+        self.default_size = min(max(int(settings.get("truncate_dim") or self.size), 1), self.size)
         self._prompt = self.prompts.get(settings.get("default_prompt_name") or "", "")
         if self.prompts and pooling.get("include_prompt") is False:
             raise UnsupportedModelError(f"{poolings} leaves prompts out of its pooling, which is not supported.")
@@ -98,6 +99,8 @@ def _transformer(folder: Path) -> tuple[Stage, int]:
     """The stage, and the most positions that it has."""
     path = folder / "config.json"
     fields, tensors = files.read_json(path), safetensors.read_folder(folder)
+    if "AutoModel" in (fields.get("auto_map") or {}):
+        raise UnsupportedModelError(f"{path} names code of its own in auto_map, which is never run; use another model.")
     if fields.get("model_type") in bert.TYPES:
         config, given = Config(bert.DEFAULTS | fields, path), b.given((1,))
         tensors = {re.sub(r"^(bert|roberta)\.", "", name): tensor for name, tensor in tensors.items()}

@@ -13,7 +13,7 @@ from litert_lm.loading.families.config import Config
 _PARAMETERS = {
     "rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", "original_max_position_embeddings",
     "low_freq_factor", "high_freq_factor", "short_factor", "long_factor", "divisors",
-    "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate",
+    "attention_factor", "attn_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate",
     "mrope_section", "mrope_interleaved",  # text has the same position on each of M-RoPE's axes
     "finetuned",  # a note that early YaRN checkpoints carry
 }  # fmt: skip
@@ -104,6 +104,7 @@ def _yarn(p: dict[str, Any], base: np.ndarray, stretch: float) -> Rope:
     magnitude = (
         gain(p["mscale"]) / gain(p["mscale_all_dim"]) if p.get("mscale") and p.get("mscale_all_dim") else gain(1)
     )
+    magnitude *= p.get("attn_factor", 1)  # the YaRN authors' own multiplier, which transformers leaves out
     return Rope(_blend(base, stretch, kept), float(p.get("attention_factor", magnitude)))
 
 
