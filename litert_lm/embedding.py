@@ -76,7 +76,9 @@ class EmbeddingEngine:
         main = LlmExecutorSettings(
             ModelAssets(model_path), backend, activation_data_type=activation_data_type, cache_dir=cache_dir
         )
-        self._model = model = open_sentence_encoder(model_path, min_input_length or 1, max_input_length)
+        self._model = model = open_sentence_encoder(
+            model_path, min_input_length or 1, max_input_length and int(max_input_length)
+        )
         if model.max_length <= len(model.start_ids + model.end_ids):
             raise InvalidArgumentError(f"A max_input_length of {model.max_length} leaves no room for text.")
         main.max_num_tokens = model.max_length

@@ -73,7 +73,7 @@ class Engine:
         main = LlmExecutorSettings(
             assets,
             _instance(backend),
-            max_num_tokens=max_num_tokens,
+            max_num_tokens=None if max_num_tokens in (0, -1) else max_num_tokens,  # Google's spellings of unset
             max_num_images=max_num_images,
             lora_rank=(lora_rank_config and lora_rank_config.lora_rank) or 0,
             activation_data_type=activation_data_type,

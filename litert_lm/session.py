@@ -2,7 +2,7 @@
 
 import copy
 import operator
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeAlias, TypedDict, Unpack
 
@@ -33,7 +33,7 @@ class ReplyOptions(TypedDict, total=False):
     """The keywords of every call that generates."""
 
     max_output_tokens: int | None
-    stop_strings: Sequence[str]
+    stop_strings: Sequence[str] | str | None
     repetition_penalty_config: RepetitionPenaltyConfig | None
     no_repeat_ngram_config: NoRepeatNgramConfig | None
     suppress_tokens_config: SuppressTokensConfig | None
@@ -44,10 +44,10 @@ def decode_options(context: Context, options: ReplyOptions) -> DecodeOptions:
     """For one sequence: a constraint has state, so it cannot be shared."""
     if unknown := options.keys() - ReplyOptions.__optional_keys__:
         raise TypeError(f"Unexpected keyword {min(unknown)!r}; use {', '.join(ReplyOptions.__annotations__)}.")
-    rest = options.copy()
+    rest: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     response_format = rest.pop("response_format", None)
     check_type("response_format", response_format, ResponseFormat)
-    decoding = DecodeOptions(**rest)  # type: ignore[misc]
+    decoding = DecodeOptions(**rest)
     if response_format is None or response_format.type == ResponseFormat.Type.NONE:
         return decoding
     # A grammar ends with one of the model's stop tokens, whichever the session has.
@@ -102,7 +102,7 @@ class Session:
         """Appends each item, tokenised alone. It may return before the device has done the work."""
         context, start_ids = self._context, self._context.runtime.start_ids
         context.check_open()
-        items = [contents] if isinstance(contents, str | bytes | Content | np.ndarray) else list(contents)
+        items = [contents] if isinstance(contents, str | bytes | Mapping | Content | np.ndarray) else list(contents)
         if images := sum(isinstance(item, Media) and item.kind == "image" for item in items):
             earlier = sum(isinstance(token, Embedded) and token.opens_image for token in context.tokens)
             context.runtime.attachments.check_image_count(earlier + images)
@@ -145,7 +145,7 @@ class Session:
         """The log-probability of each target as what comes next. The session is unchanged."""
         context = self._context
         context.check_open()
-        targets = [target_text] if isinstance(target_text, str) else list(target_text)
+        targets = [target_text] if isinstance(target_text, str | bytes | Mapping) else list(target_text)
         ids = [self._ids(target) for target in targets]
         if any(token < 0 for target in ids for token in target):
             raise InvalidArgumentError("An embedding has no probability; score text or token ids.")

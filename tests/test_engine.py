@@ -100,7 +100,7 @@ def test_keywords_build_the_same_settings(checkpoints, monkeypatch):
         {"enable_ynnpack": True},
         {"enable_debugger": True},
         {"selected_signatures": ["prefill_16"]},
-        {"max_num_tokens": -1},
+        {"max_num_tokens": -2},
         {"backend": "gpu"},
     ],
     ids=lambda keywords: next(iter(keywords)),

@@ -153,10 +153,26 @@ def test_asyncio_iteration(strict_engine):
     assert asyncio.run(read(session.clone().run_decode_async())) == session.run_decode().texts[0]
 
 
+def test_numpy_numbers_and_iterators_act_like_plain_values(tiny_models):
+    def reply(number, many):
+        engine = lm.Engine(tiny_models / "llama_f32.hf", lm.Backend.CPU(thread_count=number(2)), -1)
+        session = engine.create_session(sampler_config=lm.SamplerConfig(top_k=number(5), seed=number(1)))
+        session.run_prefill([random_ids(250)])
+        banned = lm.SuppressTokensConfig(many(range(300)))
+        (ids,) = session.run_decode(
+            max_output_tokens=number(9), suppress_tokens_config=banned, stop_strings=None
+        ).token_ids
+        return ids, engine.detokenize(many(ids))
+
+    assert reply(np.uint8, iter) == reply(int, list)
+
+
 def test_misuse_is_named(strict_engine):
     session = strict_engine().create_session()
     with pytest.raises(lm.InvalidArgumentError, match="run_prefill"):
         session.run_decode()
+    with pytest.raises(lm.InvalidArgumentError, match="A session takes"):
+        session.run_prefill({"role": "user", "content": "Hi"})
     session.run_prefill(["Hi"])
     with pytest.raises(TypeError, match="max_tokens"):
         session.run_decode(max_tokens=3)

@@ -2,15 +2,16 @@
 
 import copy
 import functools
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self, TypedDict, Unpack
 
 from litert_lm.conversation.history import History, as_message
 from litert_lm.conversation.rounds import Round, Rules
+from litert_lm.conversation.schemas import to_json
 from litert_lm.conversation.stream import Progress, ReplyStream, Turns
 from litert_lm.conversation.tools import Tool, Toolbox, ToolEventHandler
-from litert_lm.errors import LiteRtLmError
+from litert_lm.errors import ClosedError, LiteRtLmError
 from litert_lm.messages import Message, MessageLike, Usage
 from litert_lm.runtime import BenchmarkInfo, DecodeOptions, Runtime
 from litert_lm.settings import (
@@ -37,7 +38,7 @@ class SendOptions(TypedDict, total=False):
     no_repeat_ngram_config: NoRepeatNgramConfig | None
     suppress_tokens_config: SuppressTokensConfig | None
     max_output_tokens: int | None
-    stop_strings: Sequence[str] | str
+    stop_strings: Sequence[str] | str | None
     thinking_config: ThinkingConfig | None
     response_format: ResponseFormat | None
     tool_choice: str | Mapping[str, Any] | None
@@ -68,6 +69,7 @@ class Conversation:
     ) -> None:
         runtime.check_open()
         runtime.attachments.check_budget(visual_token_budget)
+        messages = list(messages) if isinstance(messages, Iterator) else messages
         check_type("messages", messages, list, tuple)
         check_type("tools", tools, list, tuple)
         check_type("chat_template", chat_template, str)
@@ -110,6 +112,7 @@ class Conversation:
     @property
     def history(self) -> list[Message]:
         """A copy of every message so far. Pass it as `messages` to go on from here in another conversation."""
+        self._turns.settle()
         return copy.deepcopy(list(self._history.messages))
 
     @property
@@ -136,10 +139,12 @@ class Conversation:
 
     def render_message_to_string(self, message: MessageLike) -> str:
         """The text that sending the message would add to the prompt."""
+        self._turns.settle()
         return self._history.new_text(as_message(message), self._variables(self.thinking_config))
 
     def clone(self) -> Self:
         """An independent conversation with the same settings, and the turns that have ended."""
+        self._turns.settle()
         clone = copy.copy(self)
         clone._context, clone._turns = self._context.clone(), Turns()
         clone._context.tokens = list(clone._history.transcript.ids)
@@ -181,14 +186,16 @@ class Conversation:
         )
 
     def _variables(self, thinking: ThinkingConfig | None) -> dict[str, Any]:
-        return self.extra_context | ({"enable_thinking": thinking.enable_thinking} if thinking else {})
+        return to_json(self.extra_context) | ({"enable_thinking": thinking.enable_thinking} if thinking else {})
 
     def _chunks(self, message: Message, rules: Rules, progress: Progress) -> Generator[Message, None, None]:
         self._turns.begin(progress)
         before = self._history
         try:
             yield from self._tool_loop(message, rules, progress)
-        except Exception:
+        except Exception as error:
+            if progress.cancelled and isinstance(error, ClosedError):  # the reply ended at the cancel, so it stays
+                raise
             self._history, self._context.tokens, progress.reply = before, list(before.transcript.ids), None
             raise
         finally:
@@ -215,7 +222,7 @@ class Conversation:
             if not reply.tool_calls:
                 return
             results = None
-            if self.automatic_tool_calling and reply.finish_reason is FinishReason.TOOL_CALL:
+            if self.automatic_tool_calling and reply.finish_reason is FinishReason.TOOL_CALL and not progress.cancelled:
                 if rounds_done == MAX_TOOL_ROUNDS:
                     raise LiteRtLmError(f"Exceeded recurring tool call limit of {MAX_TOOL_ROUNDS}.")
                 results = self._toolbox.run(reply.tool_calls, rules.choice, self.tool_event_handler)

@@ -13,6 +13,8 @@ import typing
 from collections import abc
 from typing import Annotated, Any, Literal
 
+from litert_lm.messages import Content, ToolCall
+
 _SCALARS = {str: "string", bool: "boolean", int: "integer", float: "number", type(None): "null"}
 _FORMATS = {datetime.datetime: "date-time", datetime.date: "date", datetime.time: "time"}
 _UNIONS = (typing.Union, types.UnionType)
@@ -158,20 +160,26 @@ def _scalar(value: Any, kind: Any) -> Any:
 
 def to_json(value: Any) -> Any:
     """A copy made only of JSON's types."""
-
-    def plain(item: Any) -> Any:
-        if dataclasses.is_dataclass(item):
-            return {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
-        if isinstance(item, abc.Mapping):
-            return dict(item)
-        if isinstance(item, enum.Enum):
-            return item.value
-        for method in ("to_json", "model_dump", "tolist", "isoformat"):
-            if hasattr(item, method):
-                return getattr(item, method)()
-        return list(item) if isinstance(item, abc.Set | abc.Iterator) else str(item)
-
-    return json.loads(json.dumps(value, default=plain))
+    if isinstance(value, enum.Enum):
+        return to_json(value.value)
+    for kind in (bool, int, float, str):
+        if isinstance(value, kind):
+            return kind(value)
+    if value is None:
+        return None
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    if isinstance(value, abc.Mapping):
+        pairs = ((to_json(key), to_json(item)) for key, item in value.items())
+        return {key if isinstance(key, str) else json.dumps(key): item for key, item in pairs}
+    if isinstance(value, list | tuple | abc.Set | abc.Iterator):
+        return list(map(to_json, value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, Content | ToolCall):
+        return {field.name: to_json(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    for method in ("to_json", "model_dump", "tolist", "isoformat"):
+        if hasattr(value, method):
+            return to_json(getattr(value, method)())
+    return str(value)
 
 
 def read_docstring(docstring: str) -> tuple[str, dict[str, str]]:

@@ -1,14 +1,15 @@
 """A reply in progress."""
 
+import collections
 import inspect
 import threading
 import weakref
 from collections.abc import Generator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
-from litert_lm.errors import InvalidArgumentError
+from litert_lm.errors import ClosedError, InvalidArgumentError
 from litert_lm.messages import Message, Usage
 from litert_lm.runtime import TextStream
 from litert_lm.runtime.chunks import next_in_thread
@@ -37,10 +38,12 @@ class ReplyStream:
         self, chunks: Generator[Message, None, None], progress: Progress, lock: AbstractContextManager[Any]
     ) -> None:
         self._chunks, self._progress, self._lock = chunks, progress, lock
+        self._unread: collections.deque[Message] = collections.deque()
 
     @property
     def message(self) -> Message | None:
         """The whole reply, once the stream has ended."""
+        self._settle()
         return self._progress.reply
 
     @property
@@ -56,7 +59,7 @@ class ReplyStream:
 
     def __next__(self) -> Message:
         with self._lock:
-            return next(self._chunks)
+            return self._unread.popleft() if self._unread else next(self._chunks)
 
     def __aiter__(self) -> Self:
         return self
@@ -70,6 +73,13 @@ class ReplyStream:
         with self._lock:
             if not self._is_running:
                 self._chunks.close()
+
+    def _settle(self) -> None:
+        """A cancel only sets a flag. This ends the reply that has one, and keeps its last chunks for the reader."""
+        if self._progress.cancelled and self._progress.is_live:
+            with self._lock, suppress(ClosedError):
+                if not self._is_running:
+                    self._unread.extend(self._chunks)
 
     @property
     def _is_running(self) -> bool:
@@ -100,6 +110,10 @@ class Turns:
     def cancel(self) -> None:
         for stream in self._existing():
             stream._progress.cancel()
+
+    def settle(self) -> None:
+        for stream in self._existing():
+            stream._settle()
 
     def _existing(self) -> list[ReplyStream]:
         # keyrefs is a snapshot, so another thread may add a stream meanwhile.

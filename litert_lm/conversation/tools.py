@@ -75,9 +75,13 @@ class _FunctionTool(Tool):
                 arguments[name] = None if is_default else schemas.from_json(value, self._types[name])
             except (TypeError, ValueError) as error:
                 raise TypeError(f"argument {name!r}: {error}") from None
-        by_position = [n for n, p in self._parameters.items() if p.kind is p.POSITIONAL_ONLY and n in arguments]
-        result = self._function(*[arguments.pop(name) for name in by_position], **arguments)
-        return _awaited(result) if inspect.iscoroutine(result) else result
+        by_position = []
+        for name, parameter in self._parameters.items():
+            if parameter.kind is parameter.POSITIONAL_ONLY:
+                by_position.append(arguments.pop(name, parameter.default))
+                if by_position[-1] is parameter.empty:
+                    raise TypeError(f"argument {name!r} is missing")
+        return _awaited(self._function(*by_position, **arguments))
 
 
 def _resolved(parameter: inspect.Parameter, scope: dict[str, Any]) -> Any:
@@ -91,12 +95,15 @@ def _resolved(parameter: inspect.Parameter, scope: dict[str, Any]) -> Any:
         ) from None
 
 
-def _awaited(coroutine: Any) -> Any:
+def _awaited(result: Any) -> Any:
+    """What a user's function gave, whether or not it is `async`."""
+    if not inspect.iscoroutine(result):
+        return result
     import asyncio
     from concurrent.futures import ThreadPoolExecutor
 
     with ThreadPoolExecutor(1) as thread:  # the caller's thread may be running an event loop already
-        return thread.submit(asyncio.run, coroutine).result()
+        return thread.submit(asyncio.run, result).result()
 
 
 def tool_from_function(func: Callable[..., Any]) -> Tool:
@@ -142,23 +149,25 @@ class Toolbox:
         results, any_approved = Contents(), False
         for call in calls:
             request = schemas.to_json(call.to_json())  # a copy, whose arguments the handler may edit
-            if handler and not handler.approve_tool_call(request):
+            if handler and not _awaited(handler.approve_tool_call(request)):
                 # Some templates match results to calls by position, so a refused call gets one too.
                 results.append(ToolResponse(call.name, "Error: the call was not approved"))
                 continue
             any_approved = True
             result = self._execute(call.name, request["function"]["arguments"], choice)
-            results.append(ToolResponse(call.name, handler.process_tool_response(result) if handler else result))
+            result = _awaited(handler.process_tool_response(result)) if handler else result
+            results.append(ToolResponse(call.name, result))
         return Message.tool(results) if any_approved else None
 
     def _execute(self, name: str, arguments: Mapping[str, Any], choice: Choice) -> Any:
         if name not in choice.functions:
             return f"Error: there is no tool {name!r}; the tools are {list(choice.functions)}"
         try:
-            return self._tools[name].execute(arguments)
+            return _awaited(self._tools[name].execute(arguments))
         except Exception as error:  # the model can often recover, by trying again or by saying so
             logger.info("Tool %s failed", name, exc_info=True)
-            return f"Error: {error}"
+            explains_itself = str(error) and not isinstance(error, KeyError)
+            return f"Error: {error if explains_itself else repr(error)}"
 
     def _named(self, tools: Sequence[Any]) -> dict[str, Function]:
         named = {}

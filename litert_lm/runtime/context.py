@@ -25,7 +25,7 @@ from litert_lm.settings import (
 )
 from litert_lm.settings.checks import check_again, check_integer, check_type
 from litert_lm.text.constraint import Constraint
-from litert_lm.text.stops import resolve_stops
+from litert_lm.text.stops import resolve_stops, stop_strings
 
 if TYPE_CHECKING:
     from litert_lm.runtime.core import Runtime
@@ -46,6 +46,8 @@ class DecodeOptions:
 
     def __post_init__(self) -> None:
         check_integer("max_output_tokens", self.max_output_tokens, 1)
+        check_type("stop_strings", self.stop_strings, str, list, tuple, set, frozenset)
+        object.__setattr__(self, "stop_strings", stop_strings(self.stop_strings))
         check_type("repetition_penalty_config", self.repetition_penalty_config, RepetitionPenaltyConfig)
         check_type("no_repeat_ngram_config", self.no_repeat_ngram_config, NoRepeatNgramConfig)
         check_type("suppress_tokens_config", self.suppress_tokens_config, SuppressTokensConfig)
@@ -70,7 +72,7 @@ class Context:
         if config.stop_token_ids is not None:
             for ids in config.stop_token_ids:
                 runtime.tokenizer.check_ids(ids)
-            self._stops = resolve_stops(map(tuple, config.stop_token_ids), runtime.tokenizer)
+            self._stops = resolve_stops(map(tuple, config.stop_token_ids), runtime.tokenizer, whole=True)
         lora_path = config.lora_config and config.lora_config.lora_path
         self._variant = runtime.adapters.acquire(lora_path, self._owner) if lora_path else None
 
@@ -105,9 +107,8 @@ class Context:
         histories = [list(prompt)] + [[] for _ in options[1:]]
         streams = []
         for request, history, each in zip(requests, histories, options, strict=True):
-            strings = [each.stop_strings] if isinstance(each.stop_strings, str) else each.stop_strings
-            fixed = self.benchmark_params.num_decode_tokens
-            streams.append(TextStream(self, request, history, () if fixed else [*self._stops.strings, *strings]))
+            strings = () if self.benchmark_params.num_decode_tokens else [*self._stops.strings, *each.stop_strings]
+            streams.append(TextStream(self, request, history, strings))
         self.tokens, self._requests = histories[0], requests
         return streams
 
@@ -210,6 +211,7 @@ class Context:
             self.benchmark_info.add_prefill(turn)
 
     def _decode_request(self, prompt: list[int], options: DecodeOptions, candidate: int) -> Request:
+        check_again(options)
         runtime = self.runtime
         fixed = self.benchmark_params.num_decode_tokens
         self.check_fits(len(prompt) + fixed, "The benchmark")
@@ -233,7 +235,6 @@ class Context:
         return request
 
     def _picker(self, options: DecodeOptions, reply_start: int, candidate: int) -> Picker:
-        check_again(options)
         penalties = options.repetition_penalty_config or RepetitionPenaltyConfig()
         ngrams = options.no_repeat_ngram_config or NoRepeatNgramConfig()
         given = (options.suppress_tokens_config or SuppressTokensConfig()).suppress_tokens

@@ -26,6 +26,9 @@ class TextStream:
         self._context = context
         self._history = history  # gets the tokens that are read, and no others
         self._detokenizer = Detokenizer(context.runtime.tokenizer)
+        for token in request.tokens[max(request.start - 3, 0) : request.start]:
+            if token >= 0:
+                self._detokenizer.push(token)  # the last reply may have ended inside a character
         self._holdback = Holdback(stop_strings) if stop_strings else None
         self._deltas: list[str] = []
         self._timer = context.decode_timer(request)

@@ -3,6 +3,8 @@
 import dataclasses
 import math
 import numbers
+import operator
+from typing import Any
 
 from litert_lm.errors import InvalidArgumentError
 
@@ -29,8 +31,20 @@ def check_type(name: str, value: object, *kinds: type) -> None:
 
 
 def check_again(settings: object) -> None:
-    """Checks a dataclass and those inside it, whose fields may have been assigned since they were made."""
+    """Checks a dataclass and those inside it, whose fields may have been assigned since they were made.
+
+    NumPy's numbers become Python's, because arithmetic on them wraps around.
+    """
     if dataclasses.is_dataclass(settings):
         getattr(settings, "__post_init__", lambda: None)()
         for field in dataclasses.fields(settings):
-            check_again(getattr(settings, field.name))
+            check_again(value := getattr(settings, field.name))
+            if (plain := _plain(value)) is not value:
+                object.__setattr__(settings, field.name, plain)
+
+
+def _plain(value: Any) -> Any:
+    if type(value) in (list, tuple, set, frozenset):
+        items = list(map(_plain, value))
+        return value if all(map(operator.is_, items, value)) else type(value)(items)
+    return value.item() if isinstance(value, numbers.Real) and hasattr(value, "item") else value

@@ -4,7 +4,7 @@ import json
 import math
 import os
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -64,6 +64,8 @@ class SuppressTokensConfig:
     suppress_tokens: Collection[int] | None = None
 
     def __post_init__(self) -> None:
+        if isinstance(self.suppress_tokens, Iterator):
+            self.suppress_tokens = list(self.suppress_tokens)
         for token in () if self.suppress_tokens is None else self.suppress_tokens:
             check_integer("Each of suppress_tokens", token)
 

@@ -121,9 +121,16 @@ class ChatFormat:
             entries = [self._after(f"{system}\n\n", entries[0]), *entries[1:]]
         else:
             entries = [self._dialect.text_entry("user", system), *entries]
-        variables = {k: v if k.endswith("_token") else self._guard(v) for k, v in (variables or {}).items()}
+        variables = {
+            name: value if self._names_a_token(name, value) else self._guard(value)
+            for name, value in (variables or {}).items()
+        }
         text = self._render(entries, tools, {**variables, "add_generation_prompt": add_generation_prompt})
         return with_attachments(text, entries)
+
+    def _names_a_token(self, name: str, value: Any) -> bool:
+        """A caller may set `eos_token` and the like."""
+        return name.endswith("_token") and isinstance(value, str) and value in self.tokenizer.markers
 
     def _after(self, text: str, user: Entry) -> Entry:
         content = user["content"]

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from litert_lm.errors import InvalidArgumentError
 from litert_lm.text.tokenizer import any_of
 
 ANY_TEXT = "/(?s:.*)/"  # which holds no control token
@@ -41,7 +42,7 @@ class Lark:
     def regex(self, pattern: str) -> str:
         import llguidance
 
-        return f"/{llguidance.regex_to_lark(pattern)}/" if pattern else '""'
+        return f"/{llguidance.regex_to_lark(pattern, use_ascii='d')}/" if pattern else '""'
 
     def json(self, schema: Any, root: Mapping[str, Any] | None = None) -> str:
         """`root` is the schema that holds this one's definitions."""
@@ -49,7 +50,8 @@ class Lark:
         if isinstance(schema, Mapping):
             definitions = {key: value for key, value in (root or {}).items() if key in ("$defs", "definitions")}
             schema = {"x-guidance": _JSON_LAYOUT, **definitions, **schema}
-        return self.rule(f"%json {json.dumps(schema)}")
+        json.loads(text := json.dumps(schema), object_hook=_check_constants)
+        return self.rule(f"%json {text}")
 
     def members(self, schema: Mapping[str, Any], member: Callable[[str, Any], str], separator: str) -> str:
         """An object's properties in order, each required one present."""
@@ -62,6 +64,14 @@ class Lark:
                 first = self.rule(f"{present} {later} | {first}")
                 later = self.rule(f"({self.text(separator)} {present})? {later}")
         return first
+
+
+def _check_constants(schema: dict[str, Any]) -> None:
+    """llguidance holds numbers as floats, and would write a neighbour of a larger integer."""
+    choices = schema.get("enum")
+    for value in [schema.get("const"), *(choices if isinstance(choices, list) else ())]:
+        if isinstance(value, int) and abs(value) > 2**53:
+            raise InvalidArgumentError(f"A schema's constants are limited to 2**53, so give {value} as a string.")
 
 
 def _quoted(text: str) -> str:

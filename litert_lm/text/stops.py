@@ -8,13 +8,18 @@ from litert_lm.text.metadata import TextMetadata, TokenSpec
 from litert_lm.text.tokenizer import Tokenizer, any_of
 
 
+def stop_strings(given: Iterable[str] | str) -> tuple[str, ...]:
+    strings = (given,) if isinstance(given, str) else tuple(given)
+    if not all(isinstance(string, str) and string for string in strings):
+        raise InvalidArgumentError(f"Stop strings must be non-empty strings, not {strings!r}.")
+    return strings
+
+
 class Holdback:
     """Finds the first of some strings in text that arrives in pieces, holding back what may be the start of one."""
 
     def __init__(self, strings: Iterable[str]) -> None:
-        self._strings = tuple(strings)
-        if not all(isinstance(string, str) and string for string in self._strings):
-            raise InvalidArgumentError(f"Stop strings must be non-empty strings, not {self._strings!r}.")
+        self._strings = stop_strings(strings)
         self._search = any_of(self._strings).search
         self._first_characters = frozenset(string[0] for string in self._strings)
         self._longest = max(map(len, self._strings), default=0)
@@ -60,9 +65,12 @@ def start_ids(metadata: TextMetadata, tokenizer: Tokenizer) -> list[int]:
     return spec_ids(metadata.start_token or (), tokenizer)
 
 
-def resolve_stops(specs: Iterable[TokenSpec], tokenizer: Tokenizer) -> Stops:
-    """Google's converter writes stops such as ".<|im_end|>\\n". Only the control token counts, so the "." is kept."""
-    control = set(tokenizer.control_tokens.values())
+def resolve_stops(specs: Iterable[TokenSpec], tokenizer: Tokenizer, *, whole: bool = False) -> Stops:
+    """Google's converter writes stops such as ".<|im_end|>\\n". Only the control token counts, so the "." is kept.
+
+    A caller's own sequences count only when they are `whole`.
+    """
+    control = set() if whole else set(tokenizer.control_tokens.values())
     tokens: set[int] = set()
     strings: list[str] = []
     for spec in specs:

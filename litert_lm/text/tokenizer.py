@@ -37,7 +37,7 @@ class Tokenizer(abc.ABC):
 
     def decode(self, ids: Sequence[int]) -> str:
         """Keeps special tokens."""
-        self.check_ids(ids)
+        self.check_ids(ids := list(ids))
         text = b"".join(map(self.token_bytes, ids)).decode(errors="replace")
         return text.removeprefix(" ") if self._adds_space else text
 

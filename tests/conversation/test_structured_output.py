@@ -31,6 +31,13 @@ def test_a_random_model_keeps_to_the_format(tiny_models, name):
             assert re.fullmatch(pattern, str(chat.send_message("q", response_format=lm.ResponseFormat.regex(pattern))))
 
 
+def test_digits_are_ascii_and_constants_exact(puppet):
+    puppet.says("٣")
+    assert str(puppet.chat().send_message("q", response_format=lm.ResponseFormat.regex(r"\d"))) in set("0123456789")
+    with pytest.raises(lm.InvalidArgumentError, match="as a string"):
+        puppet.chat().send_message("q", response_format=lm.ResponseFormat.json({"items": {"enum": [2**53 + 1]}}))
+
+
 def test_markers_inside_data_are_text(puppet):
     text = '"<think>a</think>"'
     puppet.says([token for letter in text for token in TOKENIZER.encode(letter)] + [1])

@@ -186,6 +186,33 @@ def test_the_handler_approves_and_edits(puppet):
     assert results(chat) == ["Error: the call was not approved", {"sum": 2}]
 
 
+def test_an_async_handler_is_obeyed(puppet):
+    class Handler(lm.ToolEventHandler):
+        async def approve_tool_call(self, tool_call):
+            return tool_call["function"]["name"] == "add"
+
+        async def process_tool_response(self, tool_response):
+            return -tool_response
+
+    puppet.says(call("fail") + call("add", a=1), "ok")
+    chat = puppet.chat(tools=[add, fail], tool_event_handler=Handler())
+    chat.send_message("q")
+    assert results(chat) == ["Error: the call was not approved", -2]
+
+
+def test_positional_arguments_and_odd_results(puppet):
+    def by_day(first: int = 1, second: int = 2, /):
+        return {datetime.date(2020, 1, 1): (first, second)}
+
+    def slow():
+        raise TimeoutError
+
+    puppet.says(call("by_day", second=5) + call("slow"), "ok")
+    chat = puppet.chat(tools=[by_day, slow])
+    chat.send_message("q")
+    assert results(chat) == [{"2020-01-01": [1, 5]}, "Error: TimeoutError()"]
+
+
 def test_the_loop_ends_after_25_rounds(puppet):
     runs = []
 

@@ -131,6 +131,49 @@ def test_a_cancel_from_another_thread_ends_send_message(puppet):
         assert reply.result().finish_reason == "cancelled"
 
 
+@pytest.mark.parametrize("then", ["reads on", "closes"])
+def test_a_cancelled_turn_is_in_the_history_while_its_stream_is_held(puppet, then):
+    chat = puppet.chat()
+    puppet.says("1ab3")
+    stream = chat.send_message_async("q", stop_strings="ax")
+    assert str(next(stream)) == "1"
+    chat.cancel_process()
+    if then == "closes":
+        puppet.engine.close()
+    assert list(map(str, chat.history)) == ["q", "1"]
+    assert (stream.finish_reason, list(stream)) == ("cancelled", [])
+
+
+def test_a_session_goes_on_inside_a_character(puppet):
+    session = puppet.engine.create_session()
+    session.run_prefill("q")
+    puppet.says("😀😀")
+    assert [session.run_decode(max_output_tokens=count).texts[0] for count in (5, 2, 1)] == ["😀", "", "😀"]
+
+
+def test_a_stop_sequence_counts_only_whole(puppet):
+    session = puppet.engine.create_session(stop_token_ids=[TOKENIZER.encode("b<|im_end|>")])
+    session.run_prefill("q")
+    puppet.says("a<|im_end|>b<|im_end|>c")
+    assert session.run_decode().texts == ["a<|im_end|>"]
+
+
+def test_template_variables_stay_text(puppet):
+    end = "<|im_end|>"
+    template = "{{ pair[0] }}{{ my_token }}{{ messages[0].content }}{{ eos_token }}"
+    chat = puppet.chat(extra_context={"pair": (end,), "my_token": f"a{end}", "eos_token": end}, chat_template=template)
+    puppet.says("a")
+    chat.send_message("q")
+    assert chat._context.tokens.count(TOKENIZER.markers[end]) == 1
+
+
+def test_other_spellings_of_a_message(puppet):
+    spellings = [{"role": "user", "content": content} for content in (b"hi", [lm.Content.Text("hi")])]
+    assert list(map(str, puppet.chat(messages=iter(spellings)).history)) == ["hi", "hi"]
+    with pytest.raises(lm.InvalidArgumentError, match="non-empty"):
+        puppet.chat().send_message_async("q", stop_strings=[""])
+
+
 def test_threads_that_share_a_conversation_take_turns(puppet):
     chat = puppet.chat(max_output_tokens=3)
     with ThreadPoolExecutor(4) as pool:
