@@ -10,7 +10,7 @@ from gguf import GGMLQuantizationType as Type
 
 from benchmarks.random_models import CHAT_TEMPLATE, SPECIAL_TOKENS, random_run, vocabulary
 from benchmarks.random_shapes import CONFIGS, family_of, tensor_shapes
-from litert_lm.loading.gguf.blocks import LAYOUTS
+from litert_lm.graph.ggml import LAYOUTS
 
 # The types that llama-quantize picks under these names, and "Q4_0_PURE" for its --pure.
 RECIPES = ("Q4_0", "Q4_0_PURE", "Q8_0", "Q4_K_M")
@@ -95,7 +95,7 @@ def _type_of(name, shape, config, recipe):
 
 
 def _random_blocks(kind, columns, stored_shape, seed):
-    layout = LAYOUTS[kind].fields
+    layout = LAYOUTS[kind.name].fields
     blocks = np.frombuffer(bytearray(np.random.default_rng(seed).bytes(_PERIOD * layout.itemsize)), layout)
     blocks["scale"] = columns**-0.5 / _SPREADS[kind]
     if "min" in layout.names:

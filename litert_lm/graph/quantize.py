@@ -34,7 +34,7 @@ def quantize(graph: Graph, scheme: str) -> Graph:
     """With "int8", a scale for each row. With "int4", a float16 scale for each 32 columns."""
     if (convert := {"int8": _to_int8, "int4": _to_int4}.get(scheme)) is None:
         raise InvalidArgumentError(f'quantization is {scheme!r}, but must be "int8", "int4" or None.')
-    if any(weight.scales is not None for weight in graph.weights):
+    if any(weight.bits < 16 for weight in graph.weights):
         raise InvalidArgumentError(
             f"quantization={scheme!r} needs float weights, and this model's are quantised already; leave it out."
         )

@@ -1,4 +1,4 @@
-"""The one matrix type that every file format maps to without loss."""
+"""The matrix type that every file format maps to without loss. ggml.py has its one more compact form."""
 
 import mmap
 from dataclasses import dataclass, replace

@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from litert_lm.graph import DType, Graph, KvCache, State, Value, Weight, build
+from litert_lm.graph.ggml import LAYOUTS, SUPERBLOCK, SUPERBLOCK_BITS, SuperblockWeight
 
 # A mat-vec, its two forms for a few rows, and tiles.
 EVERY_KERNEL = (1, 3, 11, 70)
@@ -53,6 +54,19 @@ def coded(bits, group=None, scale_type=np.float16, offsets=False):
     return make
 
 
+def superblocks(kind):
+    def make(rng, rows, columns):
+        fields, bits = LAYOUTS[kind].fields, SUPERBLOCK_BITS[kind]
+        blocks = rng.integers(0, 256, (rows, columns // SUPERBLOCK * fields.itemsize), np.uint8).view(fields)
+        blocks["scale"] = rng.uniform(-1, 2, blocks.shape) * 2.0 ** (-4 - bits) / np.sqrt(columns)
+        if "min" in fields.names:
+            blocks["min"] = blocks["scale"] * rng.uniform(0.4, 0.6, blocks.shape) * 2**bits
+        return SuperblockWeight(blocks, columns, bits)
+
+    return make
+
+
+K_TYPES = {kind: superblocks(kind) for kind in SUPERBLOCK_BITS}
 FORMATS = {
     "float32": dense(np.float32),
     "float16": dense(np.float16),
@@ -70,8 +84,8 @@ def product(make, rows, rng, x):
     return build.linear(x, make(rng, rows, x.shape[-1]), floats(rng, rows))
 
 
-def lookup(make, rng, x):
-    table = make(rng, 23, 77)
+def lookup(make, rng, x, columns=77):
+    table = make(rng, 23, columns)
     ids = build.cast(build.mul(x, 12.0), DType.I32)  # some lie outside the table
     return build.add(build.mul(build.embed(table, build.token()), 3.0), build.embed(table, ids))
 
@@ -83,6 +97,14 @@ def gated(activation, make, rng, x):
 def gated_halves(rng, x):
     both = product(INT4, 140, rng, x)
     return build.mul(build.narrow(both, 0, 70), build.unary("gelu_tanh", build.narrow(both, 70, 70)))
+
+
+def mixed_k_types(rng, x):
+    """As in a Q4_K_M file: one stack of several types, and one gate."""
+    x, (q4, q5, q6) = build.rms_norm(x, gain(rng, x.size), 1e-6), K_TYPES.values()
+    hidden = build.mul(build.unary("silu", product(q6, 256, rng, x)), product(q4, 256, rng, x))
+    stack = [product(make, rows, rng, hidden) for make, rows in [(q4, 13), (q4, 5), (q6, 7), (q5, 3), (q4, 9)]]
+    return build.concat(stack)
 
 
 def feed_forward(make, rng, x):
@@ -243,6 +265,12 @@ CASES = [
         for name, make in FORMATS.items()
     ),
     *(Case(f"embed-{name}", 2, partial(lookup, make), (5,)) for name, make in FORMATS.items()),
+    *(
+        Case(f"linear-{name}", 768, partial(product, make, 75), EVERY_KERNEL, shortcuts=True)
+        for name, make in K_TYPES.items()
+    ),
+    *(Case(f"embed-{name}", 2, partial(lookup, make, columns=2304), (5,)) for name, make in K_TYPES.items()),
+    Case("mixed-k-types", 512, mixed_k_types, EVERY_KERNEL, shortcuts=True),
     Case("linear-long-rows", 4416, partial(product, INT4, 21), EVERY_KERNEL, shortcuts=True),
     Case("linear-one-by-one", 1, partial(product, F32, 1), (1, 70), shortcuts=True),
     Case("linear-per-head", 30, head_wise, (1, 5, 30), shortcuts=True),

@@ -62,6 +62,12 @@ def test_chains_cost_no_dispatch(device):
     assert WebGpuExecutor(graph, ExecutorOptions(capacity=8), device).dispatch_count(1, logits=True) == 6
 
 
+def test_mixed_k_types_share_a_dispatch(device):
+    """The gate, the stack, and the concatenation."""
+    graph = next(case for case in CASES if case.name == "mixed-k-types").graph()
+    assert WebGpuExecutor(graph, ExecutorOptions(capacity=8), device).dispatch_count(1, logits=True) == 3
+
+
 def named(cases):
     return pytest.mark.parametrize("case", cases, ids=lambda case: case.name)
 

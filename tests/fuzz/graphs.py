@@ -19,11 +19,12 @@ from litert_lm.backends.webgpu.device import best_adapter
 from litert_lm.backends.webgpu.program import Arena
 from litert_lm.backends.webgpu.tiling import Tiler
 from litert_lm.graph import DType, Graph, KvCache, build
-from tests.backends.op_cases import FORMATS, coded, floats, gain
+from litert_lm.graph.ggml import SUPERBLOCK
+from tests.backends.op_cases import FORMATS, K_TYPES, coded, floats, gain
 from tests.support.watchful import WatchfulDevice, plan_apart, poison
 
 _FORMATS = [*FORMATS.values(), coded(4, 16, offsets=True), coded(2, 48), coded(8, 32, offsets=True), coded(4)]
-_WIDTHS = [3, 8, 31, 32, 33, 64, 96, 130, 256, 544, 2112]
+_WIDTHS = [3, 8, 31, 32, 33, 64, 96, 130, 256, 512, 544, 2112]
 
 
 def one_of(rng, choices):
@@ -35,6 +36,8 @@ def random_graph(rng):
 
     def linear(x, rows):
         make = usual_format if rng.random() < 0.8 else one_of(rng, _FORMATS)
+        if x.shape[-1] % SUPERBLOCK == 0 and rng.random() < 0.7:
+            make = one_of(rng, list(K_TYPES.values()))
         return build.linear(x, make(rng, rows, x.shape[-1]), floats(rng, rows) if rng.random() < 0.3 else None)
 
     def norm(x):

@@ -10,7 +10,8 @@ from litert_lm.backends.webgpu.dispatch import Scratch
 from litert_lm.backends.webgpu.program import Arena
 
 _ARRAY = re.compile(r"var<(storage|workgroup|uniform)[^>]*> (\w+): array<(?:.*, (\w+)>|.*>);")
-_SIZES = {"f32": 4, "u32": 4, "atomic<u32>": 4, "vec2f": 8, "vec2u": 8, "vec4f": 16, "vec4u": 16, "Chunk": 28}
+_SIZES = {"f32": 4, "u32": 4, "atomic<u32>": 4, "vec2f": 8, "vec2u": 8, "Chunk": 28}
+_SIZES |= dict.fromkeys(["vec3f", "vec4f", "vec4u"], 16)
 _NOTE_STRAYS = """
 @group(0) @binding({binding}) var<storage, read_write> stray: u32;
 fn within(index: u32, length: u32, name: u32) -> u32 {{

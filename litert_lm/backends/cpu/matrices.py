@@ -15,6 +15,8 @@ from litert_lm.backends.cpu.matrix import BlockMatrix, DenseMatrix
 from litert_lm.backends.cpu.workers import Workers
 from litert_lm.backends.executor import ExecutorOptions
 from litert_lm.graph import Graph, Weight, ops
+from litert_lm.graph.ggml import SuperblockWeight
+from litert_lm.graph.quantize import convert_rows
 
 if TYPE_CHECKING:
     from litert_lm.backends.cpu.compiled import Target
@@ -43,6 +45,9 @@ class Matrices:
         # Either BLAS has the threads or the workers do. BLAS's would spin, and take the workers' cores.
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         self.workers = Workers(1 if self._all_dense else options.threads or min(cores, _MOST_THREADS))
+        packed = [weight for weight in weights if isinstance(weight, SuperblockWeight)]
+        unpacked = convert_rows([weight.unpacking for weight in packed], "Unpacking weights")
+        self._made |= zip(packed, map(self._make, unpacked), strict=True)
 
     def __getitem__(self, weight: Weight) -> DenseMatrix | BlockMatrix:
         if weight not in self._made:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Hashable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from litert_lm.backends.webgpu.weights import Format
+from litert_lm.backends.webgpu.formats import Format
 from litert_lm.graph import DType, Graph, Value, Weight, ops
 
 # Values, each a function of the one before and of numbers alone, such as an activation or a static quantisation.

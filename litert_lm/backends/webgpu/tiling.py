@@ -8,7 +8,7 @@ from litert_lm.backends.executor import ExecutorOptions
 from litert_lm.backends.webgpu.device import Capabilities
 from litert_lm.backends.webgpu.shaders import ceil_div
 from litert_lm.backends.webgpu.slots import CacheLayout
-from litert_lm.backends.webgpu.weights import Format
+from litert_lm.backends.webgpu.formats import Format
 from litert_lm.graph import Graph
 
 THREADS = 256  # what every device allows
@@ -105,7 +105,7 @@ class Tiler:
         return self.choose(shape, list(dict.fromkeys(tiles)))
 
     def _operands(self, format: Format) -> list[str]:
-        if self.options.exact or not format.scales or (format.splits_blocks and format.offsets):
+        if self.options.exact or not format.scales or format.splits_offsets:
             return ["f32"]
         if self.options.int8_activations is not None:
             return ["i8" if self.options.int8_activations else "f32"]
@@ -222,5 +222,5 @@ class Tiler:
 
 
 def _shared_bytes(tile: MatmulTile) -> int:
-    row_bytes = {"f32": 128 * tile.blocks, "i8": 40 * tile.blocks, "f16": 64 * tile.blocks + 16}[tile.operand]
+    row_bytes = {"f32": 128 * tile.blocks, "i8": 48 * tile.blocks, "f16": 64 * tile.blocks + 16}[tile.operand]
     return (tile.rows + tile.padding + tile.columns) * row_bytes

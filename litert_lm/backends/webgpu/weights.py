@@ -1,16 +1,17 @@
 """Weights on the GPU. They keep the layout that files have, so an upload is a copy from the mapped file."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 import numpy as np
 
 from litert_lm.backends.executor import ExecutorOptions
 from litert_lm.backends.webgpu.device import Device
 from litert_lm.backends.webgpu.dispatch import Storage
+from litert_lm.backends.webgpu.formats import Format, row_bytes_of
 from litert_lm.backends.webgpu.shaders import ceil_div
 from litert_lm.graph import Weight
 from litert_lm.graph.weight import release_pages
@@ -18,40 +19,6 @@ from litert_lm.progress import with_progress
 
 # The driver holds a copy of all that is on its way, so uploads go in pieces, with few in flight.
 _PIECE_BYTES = 8 * 2**20
-
-
-class Format(NamedTuple):
-    """What weight.wgsl needs to know. Matrices of one format can be stacked."""
-
-    columns: int
-    bits: int
-    element: str
-    scales: str | None
-    offsets: str | None
-    group_size: int
-
-    @classmethod
-    def of(cls, weight: Weight) -> Self:
-        scales, offsets = (None if plane is None else plane.dtype.name for plane in (weight.scales, weight.offsets))
-        per_row = weight.scales is None or weight.scales.shape[1] == 1
-        group_size = ceil_div(weight.columns, 32) * 32 if per_row else weight.group_size
-        return cls(weight.columns, weight.bits, weight.data.dtype.name, scales, offsets, group_size)
-
-    @property
-    def blocks(self) -> int:
-        return ceil_div(self.columns, 32)
-
-    @property
-    def groups(self) -> int:
-        return ceil_div(self.columns, self.group_size)
-
-    @property
-    def splits_blocks(self) -> bool:
-        return self.group_size % 32 != 0
-
-    @property
-    def row_bytes(self) -> int:
-        return self.blocks * self.bits * 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,37 +52,42 @@ class WeightStore:
         """The matrices, stacked in this order."""
         key = (*weights, table and not self._options.share_weights)
         if key not in self._stacks:
-            format, rows = Format.of(weights[0]), sum(weight.rows for weight in weights)
-            shard_rows = ceil_div(rows, ceil_div(rows, self.rows_that_fit(format)))
+            rows = sum(weight.rows for weight in weights)
+            shard_rows = ceil_div(rows, ceil_div(rows, self.rows_that_fit(Format.of(weights[0]))))
             firsts = range(0, rows, shard_rows)
-            self._stacks[key] = [self._shard(weights, format, at, min(shard_rows, rows - at)) for at in firsts]
+            self._stacks[key] = [self._shard(weights, at, min(shard_rows, rows - at)) for at in firsts]
         return self._stacks[key]
 
-    def _shard(self, weights: Sequence[Weight], format: Format, first_row: int, rows: int) -> Shard:
+    def _shard(self, weights: Sequence[Weight], first_row: int, rows: int) -> Shard:
         starts = itertools.accumulate((weight.rows for weight in weights), initial=0)
         parts = [
             weight.take(slice(max(first_row - start, 0), max(first_row + rows - start, 0)))
             for weight, start in zip(weights, starts, strict=False)
         ]
-        planes = {"weights": self._plane([part.data for part in parts], format.row_bytes)}
+        parts = [part for part in parts if part.rows]
+        format = Format.of_stack(parts)
+        row_bytes = {run.bits: run.row_bytes for run in format.runs}
+        planes = {"weights": self._plane([(part.data, row_bytes.get(part.bits, format.row_bytes)) for part in parts])}
         for name in ("scales", "offsets"):
-            if getattr(format, name):
+            if getattr(parts[0], name) is not None:
                 arrays = [getattr(part, name) for part in parts]
-                planes[name] = self._plane(arrays, format.groups * arrays[0].itemsize)
+                if arrays[0][0].nbytes % 4:  # writes must be aligned, and joined rows are, two at a time
+                    arrays = [np.concatenate(arrays)]
+                planes[name] = self._plane([(array, array[0].nbytes) for array in arrays])
         return Shard(format, first_row, rows, planes)
 
-    def _plane(self, arrays: list[np.ndarray], row_bytes: int) -> Storage:
-        buffer = self._device.buffer(sum(map(len, arrays)) * row_bytes)
-        if row_bytes % 4:  # writes must be aligned, and joined rows are, two at a time
-            arrays = [np.concatenate(arrays)]
-        offset = 0
-        for piece in _pieces(arrays, max(2, _PIECE_BYTES // row_bytes // 2 * 2)):
-            self._uploads.append(self._pool.submit(self._upload, buffer, offset, piece, row_bytes))
-            offset += len(piece) * row_bytes
+    def _plane(self, arrays: list[tuple[np.ndarray, int]]) -> Storage:
+        """Each array comes with the bytes that a row of it takes."""
+        buffer, offset = self._device.buffer(sum(len(array) * row_bytes for array, row_bytes in arrays)), 0
+        for array, row_bytes in arrays:
+            rows = max(2, _PIECE_BYTES // row_bytes // 2 * 2)
+            for piece in (array[at : at + rows] for at in range(0, len(array), rows)):
+                self._uploads.append(self._pool.submit(self._upload, buffer, offset, piece, row_bytes))
+                offset += len(piece) * row_bytes
         return Storage(buffer)
 
     def _upload(self, buffer: Any, offset: int, piece: np.ndarray, row_bytes: int) -> None:
-        data = np.ascontiguousarray(piece).view(np.uint8)
+        data = row_bytes_of(piece)
         if data.shape[1] < row_bytes:
             data = np.pad(data, ((0, 0), (0, row_bytes - data.shape[1])))
         with self._device.typed_errors():
@@ -138,7 +110,3 @@ class WeightStore:
         self._pool.shutdown(cancel_futures=True)
         self._uploads.clear()
         self._stacks.clear()
-
-
-def _pieces(arrays: list[np.ndarray], rows: int) -> Iterator[np.ndarray]:
-    return (array[at : at + rows] for array in arrays for at in range(0, len(array), rows))

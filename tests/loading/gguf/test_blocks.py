@@ -8,7 +8,8 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 from litert_lm.errors import UnsupportedModelError
-from litert_lm.loading.gguf.blocks import LAYOUTS, repack
+from litert_lm.graph.ggml import LAYOUTS
+from litert_lm.loading.gguf.blocks import repack
 from litert_lm.loading.gguf.container import Stored
 
 
@@ -18,15 +19,18 @@ def repacked(kind, data):
 
 
 @pytest.mark.parametrize("rows", [1, 700])
-@pytest.mark.parametrize("kind", LAYOUTS, ids=lambda kind: kind.name)
+@pytest.mark.parametrize("kind", [Type[name] for name in LAYOUTS], ids=lambda kind: kind.name)
 def test_nothing_is_lost(kind, rows):
-    rng, fields = np.random.default_rng(0), LAYOUTS[kind].fields
+    rng, fields = np.random.default_rng(0), LAYOUTS[kind.name].fields
     count = 768 // gguf.GGML_QUANT_SIZES[kind][0]
     data = rng.integers(0, 256, (rows, count * fields.itemsize), np.uint8)
     for name in {"scale", "min"} & set(fields.names):
         data.view(fields)[name] = rng.uniform(1e-3, 1e-2, (rows, count)) * rng.choice([-1, 1], (rows, count))
     weight = repacked(kind, data)
-    assert weight.bits == (4 if kind.name.startswith("Q4") else 8)
+    if kind.name.endswith("_K"):
+        assert np.shares_memory(weight.data, data) and weight.nbytes == data.nbytes
+    else:
+        assert weight.bits == (4 if kind.name.startswith("Q4") else 8)
     np.testing.assert_array_equal(weight.to_float32(), gguf.dequantize(data, kind))
 
 

@@ -22,7 +22,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
   #endif
   let held = clamp(id, 0, {{ table_rows - 1 }}) - {{ first_row }};
   if held < 0 || held >= {{ shard_rows }} { return; }
-  let block = load_block(u32(held), index % BLOCKS);
+  let block = unpack_block(fetch_block(u32(held), index % BLOCKS));
   #for quad in range(8)
   store_output(row, index % BLOCKS * 8u + {{ quad }}u, values_{{ quad }}(block) * {{ scale | f32 }});
   #endfor

@@ -39,13 +39,14 @@ fn {{ name }}(word: u32) -> {{ name }}_result {
 #macro products(format)
 #set spread = 8 // format.bits
 alias InputFactors = {{ "vec2f" if format.offsets else "f32" }};
-alias WeightFactors = {{ "vec2f" if format.offsets or format.splits_blocks else "f32" }};
+#set factors = ["scale.x"] + ["scale.y"] * format.splits_blocks + (["block.offset.x"] if format.offsets else [])
+alias WeightFactors = {{ "vec%df" % (factors | length) if factors[1:] else "f32" }};
 fn input_factors(factors: vec2f) -> InputFactors { return factors{{ "" if format.offsets else ".x" }}; }
 
 // Each code lands in the high bits of its byte, with its sign, and the scale makes up for that.
 fn weight_factors(block: Block) -> WeightFactors {
   let scale = block.scale / {{ 2 ** (8 - format.bits) }}.0;
-  return {{ "vec2f(scale.x, block.offset.x)" if format.offsets else "scale" if format.splits_blocks else "scale.x" }};
+  return WeightFactors({{ factors | join(", ") }});
 }
 #for half in range(2)
 fn weight_bytes_{{ half }}(block: Block) -> vec4u {
@@ -65,7 +66,8 @@ fn dot_bytes(a: vec4u, b: vec4u, sum: i32) -> i32 {
 
 fn add_block(sum: f32, x0: vec4u, x1: vec4u, xf: InputFactors, w0: vec4u, w1: vec4u, wf: WeightFactors) -> f32 {
   #if format.splits_blocks
-  return fma(fma(f32(dot_bytes(x0, w0, 0)), wf.x, f32(dot_bytes(x1, w1, 0)) * wf.y), xf, sum);
+  let scaled = fma(f32(dot_bytes(x0, w0, 0)), wf.x, f32(dot_bytes(x1, w1, 0)) * wf.y);
+  return fma(scaled, {{ "xf.x, fma(xf.y, wf.z, sum)" if format.offsets else "xf, sum" }});
   #elif format.offsets
   return fma(f32(dot_bytes(x1, w1, dot_bytes(x0, w0, 0))), xf.x * wf.x, fma(xf.y, wf.y, sum));
   #else

@@ -82,12 +82,13 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     #for j in range(weight_loads)
     if thread + {{ j * threads }}u < {{ tile.columns * tile.blocks }}u {
       let part = weight_item{{ j }} % {{ tile.blocks }}u;
+      let unpacked = unpack_block(next_block{{ j }});
       #for v in range(vectors)
       weight_tile[(part * {{ vectors }}u + {{ v }}u) * {{ tile.columns }}u + tile_column{{ j }}] =
-        {{ "weight_bytes" if int8 else "values" }}_{{ v }}(next_block{{ j }});
+        {{ "weight_bytes" if int8 else "values" }}_{{ v }}(unpacked);
       #endfor
       #if int8
-      weight_tile_factors[part * {{ tile.columns }}u + tile_column{{ j }}] = weight_factors(next_block{{ j }});
+      weight_tile_factors[part * {{ tile.columns }}u + tile_column{{ j }}] = weight_factors(unpacked);
       #endif
     }
     #endfor

@@ -62,9 +62,10 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(subgroup_id) subgroup: u32
     #endfor
     #for j in range(weight_loads)
     if thread + {{ j * threads }}u < {{ tile.columns * tile.blocks }}u {
+      let unpacked = unpack_block(next_block{{ j }});
       #for v in range(4)
       staged[{{ tile.rows * stride + v }}u + weight_item{{ j }} * 4u + tile_column{{ j }}] =
-        halves(values_{{ 2 * v }}(next_block{{ j }}), values_{{ 2 * v + 1 }}(next_block{{ j }}));
+        halves(values_{{ 2 * v }}(unpacked), values_{{ 2 * v + 1 }}(unpacked));
       #endfor
     }
     #endfor

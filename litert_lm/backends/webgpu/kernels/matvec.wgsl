@@ -72,7 +72,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
   #for r in range(tile.depth)
   #set column = r % (tile.depth // halves) * tile.column_lanes
   let weight_row{{ r }} = weight_row(first_column + {{ column }}u + column_lane, {{ r * halves // tile.depth }}u);
-  var block{{ r }} = load_block(weight_row{{ r }}, block);
+  var fetched{{ r }} = fetch_block(weight_row{{ r }}, block);
   #for t in range(tile.tokens)
   var sum{{ r }}_{{ t }} = 0.0;
   #endfor
@@ -103,6 +103,9 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
   #endif
 
   {{ "loop" if tile.k_lanes < format.blocks }} {
+    #for r in range(tile.depth)
+    let block{{ r }} = unpack_block(fetched{{ r }});
+    #endfor
     #if bytes
     #for r in range(tile.depth)
     let low{{ r }} = weight_bytes_0(block{{ r }});
@@ -161,7 +164,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     block += {{ tile.k_lanes }}u;
     if block >= BLOCKS { break; }
     #for r in range(tile.depth)
-    block{{ r }} = load_block(weight_row{{ r }}, block);
+    fetched{{ r }} = fetch_block(weight_row{{ r }}, block);
     #endfor
     #endif
   }

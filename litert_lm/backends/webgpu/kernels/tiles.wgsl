@@ -12,13 +12,13 @@
   let weight_item{{ j }} = min(thread + {{ j * threads }}u, {{ tile.columns * tile.blocks - 1 }}u);
   let tile_column{{ j }} = weight_item{{ j }} / {{ tile.blocks }}u;
   let weight_row{{ j }} = weight_row(first_column + tile_column{{ j }} % {{ tile.columns // halves }}u, tile_column{{ j }} / {{ tile.columns // halves }}u);
-  var next_block{{ j }}: Block;
+  var next_block{{ j }}: Fetched;
   #endfor
 #endmacro
 
 #macro fetch_weights(block, weight_loads)
     #for j in range(weight_loads)
-    next_block{{ j }} = load_block(weight_row{{ j }}, min({{ block }} + weight_item{{ j }} % {{ tile.blocks }}u, BLOCKS - 1u));
+    next_block{{ j }} = fetch_block(weight_row{{ j }}, min({{ block }} + weight_item{{ j }} % {{ tile.blocks }}u, BLOCKS - 1u));
     #endfor
 #endmacro
 

@@ -1,26 +1,13 @@
 // Decodes a weight matrix of any format, for every kernel that reads one.
 //
-// The matrix is row-major, as files store it, with rows padded to whole blocks of 32 elements. `load_block` fetches a
-// block into registers; `codes_Q` and `values_Q` give its quad Q before and after scaling.
+// The matrix is row-major, as files store it, with rows padded to whole blocks of 32 elements. `fetch_block` only
+// loads, so that a kernel can do other work until it needs `unpack_block`. `codes_Q` and `values_Q` then give the
+// block's quad Q before and after scaling.
 
 #set words = format.bits
 #set vector = 4 if words >= 4 else words
 const BLOCKS = {{ format.blocks }}u;
 var<storage, read> weights: array<vec{{ vector }}u>;
-
-#macro plane(name, kind)
-var<storage, read> {{ name }}s: array<{{ "u32" if kind == "float16" else "f32" }}>;
-fn {{ name }}_at(row: u32, column: u32) -> f32 {
-  let at = row * {{ format.groups }}u + min(column / {{ format.group_size }}u, {{ format.groups - 1 }}u);
-  #if kind == "float16"
-  return unpack2x16float({{ name }}s[at / 2u] >> (at % 2u * 16u)).x;
-  #else
-  return {{ name }}s[at];
-  #endif
-}
-#endmacro
-{{ plane("scale", format.scales) if format.scales }}
-{{ plane("offset", format.offsets) if format.offsets }}
 
 // Each half of a block can have its own scale and offset.
 struct Block {
@@ -31,19 +18,49 @@ struct Block {
   offset: vec2f,
 }
 
-fn load_block(row: u32, block: u32) -> Block {
-  var loaded: Block;
+#if format.has_superblocks
+#include "superblocks.wgsl"
+#else
+#set planes = [("scale", format.scales), ("offset", format.offsets)] | selectattr(1) | list
+#set shares = 2 if format.splits_blocks else 1
+#for name, kind in planes
+var<storage, read> {{ name }}s: array<u32>;
+#endfor
+
+// Scales and offsets are still bits here. Halves of them are in the high part of their word where `odd` is 1.
+struct Fetched { block: Block, scale: vec2u, offset: vec2u, odd: vec2u }
+
+fn fetch_block(row: u32, block: u32) -> Fetched {
+  var fetched: Fetched;
   #for part in range(words // vector)
-  loaded.part{{ part }} = weights[(row * BLOCKS + block) * {{ words // vector }}u + {{ part }}u];
+  fetched.block.part{{ part }} = weights[(row * BLOCKS + block) * {{ words // vector }}u + {{ part }}u];
   #endfor
-  #for name, kind in [("scale", format.scales), ("offset", format.offsets)] if kind
-  loaded.{{ name }} = vec2f({{ name }}_at(row, block * 32u));
-  #if format.splits_blocks
-  loaded.{{ name }}.y = {{ name }}_at(row, block * 32u + 16u);
-  #endif
+  #for share in range(shares) if planes
+  let group{{ share }} = row * {{ format.groups }}u + min((block * 32u + {{ 16 * share }}u) / {{ format.group_size }}u, {{ format.groups - 1 }}u);
+  fetched.odd[{{ share }}] = group{{ share }} % 2u;
+  #for name, kind in planes
+  fetched.{{ name }}[{{ share }}] = {{ name }}s[group{{ share }}{{ " / 2u" if kind == "float16" }}];
   #endfor
-  return loaded;
+  #endfor
+  return fetched;
 }
+
+fn unpack_block(fetched: Fetched) -> Block {
+  var block = fetched.block;
+  #for name, kind in planes
+  block.{{ name }} = vec2f(
+    #for share in range(shares)
+    #if kind == "float16"
+    unpack2x16float(fetched.{{ name }}[{{ share }}] >> (fetched.odd[{{ share }}] * 16u)).x,
+    #else
+    bitcast<f32>(fetched.{{ name }}[{{ share }}]),
+    #endif
+    #endfor
+  );
+  #endfor
+  return block;
+}
+#endif
 
 #macro word(index)
 block.part{{ index // vector }}[{{ index % vector }}]

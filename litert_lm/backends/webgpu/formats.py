@@ -1,0 +1,97 @@
+"""How a weight matrix lies in its buffers."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from litert_lm.backends.webgpu.shaders import ceil_div
+from litert_lm.graph import Weight
+from litert_lm.graph.ggml import LAYOUTS, SUPERBLOCK, SuperblockWeight
+
+
+class Run(NamedTuple):
+    """Adjacent rows of one K type."""
+
+    bits: int
+    rows: int
+    row_bytes: int
+
+
+class Format(NamedTuple):
+    """What weight.wgsl needs to know. Superblocks are described by what superblocks.wgsl unpacks them to."""
+
+    columns: int
+    bits: int
+    element: str
+    scales: str | None
+    offsets: str | None
+    group_size: int
+    runs: tuple[Run, ...] = ()
+
+    @classmethod
+    def of(cls, weight: Weight) -> Self:
+        """Matrices that are equal in this can be stacked. Any K types can, since files mix them within a layer."""
+        if isinstance(weight, SuperblockWeight):
+            return cls(weight.columns, 8, "superblocks", "float32", "float32", 16)
+        scales, offsets = (None if plane is None else plane.dtype.name for plane in (weight.scales, weight.offsets))
+        per_row = weight.scales is None or weight.scales.shape[1] == 1
+        group_size = ceil_div(weight.columns, 32) * 32 if per_row else weight.group_size
+        return cls(weight.columns, weight.bits, weight.data.dtype.name, scales, offsets, group_size)
+
+    @classmethod
+    def of_stack(cls, weights: Sequence[Weight]) -> Self:
+        format = cls.of(weights[0])
+        if not format.has_superblocks:
+            return format
+        runs = tuple(
+            Run(bits, sum(weight.rows for weight in run), _superblock_row_bytes(format.columns, bits))
+            for bits, run in itertools.groupby(weights, lambda weight: weight.bits)
+        )
+        # Q6_K has a scale for each 16 elements. The others have a scale and an offset for each 32.
+        is_q6 = [run.bits == 6 for run in runs]
+        return format._replace(
+            runs=runs, offsets=None if all(is_q6) else "float32", group_size=16 if any(is_q6) else 32
+        )
+
+    @property
+    def has_superblocks(self) -> bool:
+        return self.element == "superblocks"
+
+    @property
+    def blocks(self) -> int:
+        return ceil_div(self.columns, 32)
+
+    @property
+    def groups(self) -> int:
+        return ceil_div(self.columns, self.group_size)
+
+    @property
+    def splits_blocks(self) -> bool:
+        return self.group_size % 32 != 0
+
+    @property
+    def splits_offsets(self) -> bool:
+        return self.splits_blocks and bool(self.offsets) and not self.has_superblocks
+
+    @property
+    def row_bytes(self) -> int:
+        """At most, for superblocks."""
+        return _superblock_row_bytes(self.columns, 6) if self.has_superblocks else self.blocks * self.bits * 4
+
+
+def _superblock_row_bytes(columns: int, bits: int) -> int:
+    return ceil_div(columns // SUPERBLOCK * LAYOUTS[f"Q{bits}_K"].fields.itemsize, 16) * 16
+
+
+def row_bytes_of(rows: np.ndarray) -> np.ndarray:
+    """Rows of a plane as the GPU holds them, but for padding.
+
+    Kernels load 16 bytes at a time. Q6_K has 2 more than a multiple of that, so those go to the end of the row.
+    """
+    data = np.ascontiguousarray(rows).view(np.uint8)
+    if rows.dtype != LAYOUTS["Q6_K"].fields:
+        return data
+    parts = np.split(data.reshape(*rows.shape, -1), [-2], axis=2)
+    return np.concatenate([part.reshape(len(rows), -1) for part in parts], axis=1)
