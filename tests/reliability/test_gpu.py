@@ -64,14 +64,28 @@ def test_a_slow_readback_holds_up_no_cancel(engine, monkeypatch):
     assert session.token_ids == PROMPT + cold_run(engine, PROMPT, 4)
 
 
-@pytest.mark.parametrize("implementation", ["wgpu", "dawn"])
-def test_a_device_lost_under_queued_steps(checkpoints, monkeypatch, implementation):
+def engine_on_a_new_device(checkpoints, monkeypatch, implementation):
     monkeypatch.setenv(device.DRIVER_VARIABLE, implementation)
     monkeypatch.setattr(device, "_devices", {})
     try:
-        engine = gpu_engine(checkpoints["llama"], prefill_batch_sizes={1})
+        return gpu_engine(checkpoints["llama"], prefill_batch_sizes={1})
     except lm.NoAdapterError as error:
         pytest.skip(str(error))
+
+
+def test_dawn_never_blocks_on_a_fence(checkpoints, monkeypatch):
+    """It would deadlock if the device were lost meanwhile."""
+    with engine_on_a_new_device(checkpoints, monkeypatch, "dawn") as engine:
+        calls, timeouts = executor_of(engine).device.driver._backend.libf, set()
+        wait = calls.wgpuInstanceWaitAny
+        monkeypatch.setattr(calls, "wgpuInstanceWaitAny", lambda *given: timeouts.add(given[-1]) or wait(*given))
+        assert len(decode(prefilled(engine, PROMPT), 8)) == 8
+    assert timeouts == {0}
+
+
+@pytest.mark.parametrize("implementation", ["wgpu", "dawn"])
+def test_a_device_lost_under_queued_steps(checkpoints, monkeypatch, implementation):
+    engine = engine_on_a_new_device(checkpoints, monkeypatch, implementation)
     engine._runtime.scheduler.pipeline.depth = 3
     stream = prefilled(engine, PROMPT).run_decode_async(max_output_tokens=50)
     next(stream), next(stream)

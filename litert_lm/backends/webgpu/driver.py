@@ -14,10 +14,13 @@ import importlib
 import os
 import re
 import sys
+import time
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
+
+_LONGEST_POLL_SECONDS = 0.002
 
 
 class Command(NamedTuple):
@@ -186,6 +189,14 @@ class Dawn(Driver):
         ]
         return max(shapes, default=None)
 
+    def _wait_for(self, promise: Any) -> None:
+        """Polls, ever more seldom, because Dawn deadlocks if the device is lost while it blocks on a fence."""
+        waiting, began = self._ffi.new("WGPUFutureWaitInfo *", [[promise._wgpu_future_id]]), time.perf_counter()
+        poll, instance = self._backend.libf.wgpuInstanceWaitAny, self._backend.get_wgpu_instance()
+        while poll(instance, 1, waiting, 0) == self._lib.WGPUWaitStatus_TimedOut:
+            time.sleep(min((time.perf_counter() - began) / 64, _LONGEST_POLL_SECONDS))
+        promise.sync_wait()
+
     def submit(self, device: Any, command_buffer: Any, staging: Any | None) -> Callable[[], np.ndarray] | None:
         device.queue.submit([command_buffer])
         if staging is None:
@@ -193,7 +204,7 @@ class Dawn(Driver):
         mapping = staging.map_async(self.api.MapMode.READ)
 
         def read() -> np.ndarray:
-            mapping.sync_wait()
+            self._wait_for(mapping)
             try:
                 return np.frombuffer(staging.read_mapped(), np.uint8)
             finally:
