@@ -39,17 +39,17 @@ def load(settings: EngineSettings, times: BenchmarkInfo) -> Loaded:
             with times.init_phase("tokenizer"):
                 return model.load_tokenizer()
 
+        with times.init_phase("model assets"):
+            from litert_lm.loading import open_model
+
+            model = open_model(main.model_assets.path)
+        tokenizer = start(load_tokenizer)  # first, because a large one outlasts all the rest
         adapter = None
         if named != "cpu":
             from litert_lm.backends import webgpu
 
             webgpu.import_driver()
             adapter = start(lambda: webgpu.find_adapter(main.advanced_settings.preferred_device_substr))
-        with times.init_phase("model assets"):
-            from litert_lm.loading import open_model
-
-            model = open_model(main.model_assets.path)
-        tokenizer = start(load_tokenizer)
         with times.init_phase("LLM metadata"):
             if named and model.backends and named not in model.backends:
                 raise InvalidArgumentError(f"{model.path} is made for {' or '.join(model.backends)}, not for {named}.")

@@ -6,6 +6,8 @@ import functools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
+import tokenizers  # takes 2 ms here, and 100 on a thread that must wait for the interpreter's lock at each file
+
 from litert_lm.errors import InvalidArgumentError, ModelFormatError
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
@@ -126,8 +128,6 @@ def _byte_level_alphabet() -> dict[int, int]:
 
 class _JsonTokenizer(Tokenizer):
     def __init__(self, text: str, name: str) -> None:
-        import tokenizers
-
         try:
             source = tokenizers.Tokenizer.from_str(text)
             if hasattr(source, "compile"):  # tokenizers 1.0 and later
