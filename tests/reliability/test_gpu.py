@@ -76,11 +76,11 @@ def engine_on_a_new_device(checkpoints, monkeypatch, implementation):
 def test_dawn_never_blocks_on_a_fence(checkpoints, monkeypatch):
     """It would deadlock if the device were lost meanwhile."""
     with engine_on_a_new_device(checkpoints, monkeypatch, "dawn") as engine:
-        calls, timeouts = executor_of(engine).device.driver._backend.libf, set()
+        calls, waits = executor_of(engine).device.driver._backend.libf, []
         wait = calls.wgpuInstanceWaitAny
-        monkeypatch.setattr(calls, "wgpuInstanceWaitAny", lambda *given: timeouts.add(given[-1]) or wait(*given))
+        monkeypatch.setattr(calls, "wgpuInstanceWaitAny", lambda *given: waits.append(given) or wait(*given))
         assert len(decode(prefilled(engine, PROMPT), 8)) == 8
-    assert timeouts == {0}
+    assert not waits
 
 
 @pytest.mark.parametrize("implementation", ["wgpu", "dawn"])

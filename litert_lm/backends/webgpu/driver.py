@@ -10,6 +10,7 @@ none: shapes are checked when the graph is built, and every index that comes fro
 import abc
 import contextlib
 import copy
+import functools
 import importlib
 import os
 import re
@@ -43,6 +44,7 @@ class Driver(abc.ABC):
         self._backend = importlib.import_module(f"{package}.backends.{backend}._api")
         c_layer = importlib.import_module(f"{package}.backends.{backend}._ffi")
         self._ffi, self._lib = c_layer.ffi, c_layer.lib
+        self._callbacks: set[Any] = set()  # kept alive until they have been called
 
     def adapters(self) -> list[Any]:
         if sys.platform == "linux" and "XDG_RUNTIME_DIR" not in os.environ:
@@ -89,6 +91,28 @@ class Driver(abc.ABC):
     def submit(self, device: Any, command_buffer: Any, staging: Any | None) -> Callable[[], np.ndarray] | None:
         """With `staging`, returns a call that waits for this submission, and no later one, and reads that buffer."""
 
+    def _read(self, staging: Any, process_events: Callable[[], object]) -> np.ndarray:
+        """Polls, ever more seldom. Dawn's blocking wait would deadlock if the device were lost meanwhile."""
+        ffi, lib, began = self._ffi, self._lib, time.perf_counter()
+        # Ctrl-C inside a Python callback would be lost, along with the result. An exception's constructor is C code
+        # that keeps its arguments.
+        outcome = Exception()
+        self._callbacks.add(on_mapped := ffi.callback("WGPUBufferMapCallback", outcome.__init__))  # type: ignore[misc]
+        callback = [ffi.NULL, lib.WGPUCallbackMode_AllowProcessEvents, on_mapped, ffi.NULL, ffi.NULL]
+        lib.wgpuBufferMapAsync(staging._internal, lib.WGPUMapMode_Read, 0, staging.size, callback)
+        process_events()
+        while not outcome.args:
+            time.sleep(min((time.perf_counter() - began) / 64, _LONGEST_POLL_SECONDS))
+            process_events()
+        self._callbacks.remove(on_mapped)
+        if outcome.args[0] != lib.WGPUMapAsyncStatus_Success:
+            raise self.api.GPUInternalError("It did not return a result, and may have been lost.")
+        try:
+            mapped = lib.wgpuBufferGetConstMappedRange(staging._internal, 0, staging.size)
+            return np.frombuffer(ffi.buffer(mapped, staging.size), np.uint8).copy()
+        finally:
+            lib.wgpuBufferUnmap(staging._internal)
+
 
 def _parse_types_quickly(parser: Any) -> None:
     """For each new name of a C type, cffi parses all 400 of the header's typedefs again. It needs only those named."""
@@ -110,7 +134,6 @@ class Wgpu(Driver):
         # The OpenGL back end is slow to list, and can crash at exit. A program that used wgpu first keeps its choice.
         with contextlib.suppress(RuntimeError):
             self._extras.set_instance_extras(backends=["Primary"])
-        self._callbacks: set[Any] = set()  # kept alive until they have been called
 
     def timestamp_nanoseconds(self, device: Any) -> float:
         return self._lib.wgpuQueueGetTimestampPeriod(device.queue._internal)
@@ -129,30 +152,13 @@ class Wgpu(Driver):
     def submit(self, device: Any, command_buffer: Any, staging: Any | None) -> Callable[[], np.ndarray] | None:
         ffi, lib = self._ffi, self._lib
         index = lib.wgpuQueueSubmitForIndex(device.queue._internal, 1, [command_buffer._internal])
-        if staging is None:
-            return None
 
         # The public map call waits for everything that is queued, which would stop the host from running ahead.
         def read() -> np.ndarray:
-            # Ctrl-C inside a Python callback would be lost, along with the result. An exception's constructor is C code
-            # that keeps its arguments.
-            outcome = Exception()
-            self._callbacks.add(on_mapped := ffi.callback("WGPUBufferMapCallback", outcome.__init__))  # type: ignore[misc]
-            callback = [ffi.NULL, lib.WGPUCallbackMode_AllowProcessEvents, on_mapped, ffi.NULL, ffi.NULL]
             lib.wgpuDevicePoll(device._internal, True, [index])
-            lib.wgpuBufferMapAsync(staging._internal, lib.WGPUMapMode_Read, 0, staging.size, callback)
-            while not outcome.args:
-                lib.wgpuDevicePoll(device._internal, False, ffi.NULL)
-            self._callbacks.remove(on_mapped)
-            if outcome.args[0] != lib.WGPUMapAsyncStatus_Success:
-                raise self.api.GPUInternalError("It did not return a result, and may have been lost.")
-            try:
-                mapped = lib.wgpuBufferGetConstMappedRange(staging._internal, 0, staging.size)
-                return np.frombuffer(ffi.buffer(mapped, staging.size), np.uint8).copy()
-            finally:
-                lib.wgpuBufferUnmap(staging._internal)
+            return self._read(staging, lambda: lib.wgpuDevicePoll(device._internal, False, ffi.NULL))
 
-        return read
+        return staging and read
 
 
 class Dawn(Driver):
@@ -189,25 +195,6 @@ class Dawn(Driver):
         ]
         return max(shapes, default=None)
 
-    def _wait_for(self, promise: Any) -> None:
-        """Polls, ever more seldom, because Dawn deadlocks if the device is lost while it blocks on a fence."""
-        waiting, began = self._ffi.new("WGPUFutureWaitInfo *", [[promise._wgpu_future_id]]), time.perf_counter()
-        poll, instance = self._backend.libf.wgpuInstanceWaitAny, self._backend.get_wgpu_instance()
-        while poll(instance, 1, waiting, 0) == self._lib.WGPUWaitStatus_TimedOut:
-            time.sleep(min((time.perf_counter() - began) / 64, _LONGEST_POLL_SECONDS))
-        promise.sync_wait()
-
     def submit(self, device: Any, command_buffer: Any, staging: Any | None) -> Callable[[], np.ndarray] | None:
         device.queue.submit([command_buffer])
-        if staging is None:
-            return None
-        mapping = staging.map_async(self.api.MapMode.READ)
-
-        def read() -> np.ndarray:
-            self._wait_for(mapping)
-            try:
-                return np.frombuffer(staging.read_mapped(), np.uint8)
-            finally:
-                staging.unmap()
-
-        return read
+        return staging and functools.partial(self._read, staging, self._backend.process_events)
