@@ -1,6 +1,7 @@
 """Loads a model and its executor, with the slow parts side by side."""
 
 import logging
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
@@ -17,6 +18,7 @@ from litert_lm.text.tokenizer import Tokenizer
 
 _logger = logging.getLogger(__name__)
 _T = TypeVar("_T")
+_SHORT_PROMPTS = 16, 48  # in tokens
 
 
 class Loaded(NamedTuple):
@@ -28,7 +30,7 @@ class Loaded(NamedTuple):
 def load(settings: EngineSettings, times: BenchmarkInfo) -> Loaded:
     """Also completes the settings with the back end and the context length that were chosen."""
     main = settings.main_executor_settings
-    named = options.named_backend(main)
+    named, loading_tokenizer = options.named_backend(main), threading.Event()
     with ThreadPoolExecutor(2, "litert_lm-load") as pool:
 
         def start(work: Callable[[], _T]) -> Callable[[], _T]:
@@ -36,8 +38,12 @@ def load(settings: EngineSettings, times: BenchmarkInfo) -> Loaded:
             return future.result if future else work
 
         def load_tokenizer() -> Tokenizer:
-            with times.init_phase("tokenizer"):
-                return model.load_tokenizer()
+            loading_tokenizer.set()
+            try:
+                with times.init_phase("tokenizer"):
+                    return model.load_tokenizer()
+            finally:
+                loading_tokenizer.clear()
 
         with times.init_phase("model assets"):
             from litert_lm.loading import open_model
@@ -61,6 +67,9 @@ def load(settings: EngineSettings, times: BenchmarkInfo) -> Loaded:
             main.backend = main.backend or (Backend.GPU() if backend == "gpu" else Backend.CPU())
             executor = create_executor(backend, graph, executor_options)
         try:
+            for rows in _SHORT_PROMPTS:  # there is time to spare
+                if loading_tokenizer.is_set() and not graph.goes_row_by_row:
+                    executor.prepare(rows, logits=False)
             return Loaded(model, tokenizer(), executor)
         except BaseException:
             executor.close()
