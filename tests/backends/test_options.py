@@ -26,8 +26,8 @@ def load(gpu, **options):
 def calls_in_a_step(gpu, **options):
     running, calls, submit, fence = load(copy.copy(gpu), **options), [], gpu.submit, gpu.fence
     running.wait()
-    running.device.submit = lambda encoder: (calls.append("submit"), submit(encoder))
-    running.device.fence = lambda: (calls.append("wait"), fence())[-1]
+    running.device.submit = lambda encoder: calls.append("submit") or submit(encoder)
+    running.device.fence = lambda: calls.append("wait") or fence()
     running.forward([Span(0, 0, [1, 2, 3, 4])], logits=False)
     made = calls.copy()
     assert_equals_cpu(running)

@@ -1,6 +1,7 @@
 """Any tile that tuning may pick, on any device, stays within its limits and its buffers."""
 
 import dataclasses
+import functools
 import itertools
 
 import numpy as np
@@ -8,9 +9,10 @@ import pytest
 
 from litert_lm.backends.cpu import CpuExecutor
 from litert_lm.backends.executor import ExecutorOptions, Span
-from litert_lm.backends.webgpu import WebGpuExecutor
+from litert_lm.backends.webgpu import WebGpuExecutor, compiler
 from litert_lm.backends.webgpu.device import best_adapter
 from litert_lm.backends.webgpu.program import Arena
+from litert_lm.backends.webgpu.tiling import Tiler
 from litert_lm.errors import ModelFormatError
 from litert_lm.graph import Graph, build
 from tests.backends.op_cases import CASES, INT4, attend
@@ -26,6 +28,15 @@ def watchful(gpu_adapter):
 
 def test_a_random_graph(watchful):
     graphs.check(watchful, seed=1)
+
+
+@pytest.mark.parametrize("index", range(5))
+def test_each_tile_of_a_feed_forward_for_one_row(watchful, monkeypatch, index):
+    watchful.pretend(kind="DiscreteGPU")
+    monkeypatch.setattr(compiler, "Tiler", functools.partial(Tiler, choose=lambda _, tiles: tiles[index % len(tiles)]))
+    case = next(case for case in CASES if case.name == "feed-forward-int4-64-offsets")
+    check(watchful, dataclasses.replace(case, steps=(1,)))
+    assert watchful.take_stray() is None
 
 
 def test_a_stray_index_would_be_noticed(watchful, monkeypatch):

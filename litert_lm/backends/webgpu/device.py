@@ -108,14 +108,15 @@ class Device:
                 f"{self.capabilities.max_buffer_bytes:,}. Lower max_num_tokens or prefill_batch_sizes, "
                 "or use Backend.CPU()."
             )
-        binding = usage.UNIFORM if uniform else usage.STORAGE
+        binding = usage.STORAGE | (usage.UNIFORM if uniform else 0)
         with self.typed_errors():
             return self.gpu.create_buffer(size=nbytes + -nbytes % 16, usage=binding | usage.COPY_SRC | usage.COPY_DST)
 
-    def staging_buffer(self, nbytes: int) -> Any:
+    def staging_buffer(self, nbytes: int, *, write: bool = False) -> Any:
         usage = self.driver.api.BufferUsage
+        uses = usage.MAP_WRITE | usage.COPY_SRC if write else usage.MAP_READ | usage.COPY_DST
         with self.typed_errors():
-            return self.gpu.create_buffer(size=nbytes, usage=usage.MAP_READ | usage.COPY_DST)
+            return self.gpu.create_buffer(size=nbytes, usage=uses)
 
     def write(self, buffer: Any, data: Any, offset: int = 0) -> None:
         """Takes effect before the next submission."""
@@ -126,6 +127,14 @@ class Device:
             traceback.clear_frames(error.__traceback__)
             raise
 
+    def write_through(self, staging: Any, buffer: Any, data: np.ndarray, offset: int) -> None:
+        """For many large writes of bytes. With `write`, Dawn would spend most of the time making memory for each."""
+        with self.driver.mapped(self.gpu, staging, write=True) as mapped:
+            mapped[: data.size] = data
+        encoder = self.gpu.create_command_encoder()
+        encoder.copy_buffer_to_buffer(staging, 0, buffer, offset, data.size)
+        self.submit(encoder)()
+
     def encode(self, commands: Iterable[Command]) -> Any:
         encoder = self.gpu.create_command_encoder()
         compute_pass = encoder.begin_compute_pass()
@@ -133,15 +142,19 @@ class Device:
         compute_pass.end()
         return encoder
 
-    def submit(self, encoder: Any) -> None:
-        self.driver.submit(self.gpu, encoder.finish(), None)
+    def submit(self, encoder: Any) -> Callable[[], object]:
+        return self.driver.submit(self.gpu, encoder.finish())
 
     def submit_and_read(self, encoder: Any, source: Any, staging: Any) -> Callable[[], np.ndarray]:
         """Returns a call that waits for this submission, and gives as many bytes of `source` as `staging` holds."""
         encoder.copy_buffer_to_buffer(source, 0, staging, 0, staging.size)
-        read = self.driver.submit(self.gpu, encoder.finish(), staging)
-        assert read
-        return read
+        return functools.partial(self.read_staged, staging, self.submit(encoder))
+
+    def read_staged(self, staging: Any, wait: Callable[[], object]) -> np.ndarray:
+        """`wait` comes from the submission that fills it."""
+        wait()
+        with self.driver.mapped(self.gpu, staging) as mapped:
+            return mapped.copy()
 
     def fence(self) -> Callable[[], object]:
         """Submits pending writes, and returns a call that waits for all work so far."""

@@ -10,13 +10,12 @@ none: shapes are checked when the graph is built, and every index that comes fro
 import abc
 import contextlib
 import copy
-import functools
 import importlib
 import os
 import re
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -88,28 +87,36 @@ class Driver(abc.ABC):
         return device.create_shader_module(code=source)
 
     @abc.abstractmethod
-    def submit(self, device: Any, command_buffer: Any, staging: Any | None) -> Callable[[], np.ndarray] | None:
-        """With `staging`, returns a call that waits for this submission, and no later one, and reads that buffer."""
+    def submit(self, device: Any, command_buffer: Any) -> Callable[[], object]:
+        """Returns what to call before mapping a buffer that this submission uses."""
 
-    def _read(self, staging: Any, process_events: Callable[[], object]) -> np.ndarray:
-        """Polls, ever more seldom. Dawn's blocking wait would deadlock if the device were lost meanwhile."""
+    @abc.abstractmethod
+    def _process_events(self, device: Any) -> None: ...
+
+    @contextlib.contextmanager
+    def mapped(self, device: Any, staging: Any, *, write: bool = False) -> Iterator[np.ndarray]:
+        """Its bytes, which last only for the block.
+
+        This polls, ever more seldom. Dawn's blocking wait would deadlock if the device were lost meanwhile.
+        """
         ffi, lib, began = self._ffi, self._lib, time.perf_counter()
         # Ctrl-C inside a Python callback would be lost, along with the result. An exception's constructor is C code
         # that keeps its arguments.
         outcome = Exception()
         self._callbacks.add(on_mapped := ffi.callback("WGPUBufferMapCallback", outcome.__init__))  # type: ignore[misc]
         callback = [ffi.NULL, lib.WGPUCallbackMode_AllowProcessEvents, on_mapped, ffi.NULL, ffi.NULL]
-        lib.wgpuBufferMapAsync(staging._internal, lib.WGPUMapMode_Read, 0, staging.size, callback)
-        process_events()
+        mode = lib.WGPUMapMode_Write if write else lib.WGPUMapMode_Read
+        lib.wgpuBufferMapAsync(staging._internal, mode, 0, staging.size, callback)
+        self._process_events(device)
         while not outcome.args:
             time.sleep(min((time.perf_counter() - began) / 64, _LONGEST_POLL_SECONDS))
-            process_events()
+            self._process_events(device)
         self._callbacks.remove(on_mapped)
         if outcome.args[0] != lib.WGPUMapAsyncStatus_Success:
             raise self.api.GPUInternalError("It did not return a result, and may have been lost.")
         try:
-            mapped = lib.wgpuBufferGetConstMappedRange(staging._internal, 0, staging.size)
-            return np.frombuffer(ffi.buffer(mapped, staging.size), np.uint8).copy()
+            address = lib.wgpuBufferGetMappedRange if write else lib.wgpuBufferGetConstMappedRange
+            yield np.frombuffer(ffi.buffer(address(staging._internal, 0, staging.size), staging.size), np.uint8)
         finally:
             lib.wgpuBufferUnmap(staging._internal)
 
@@ -149,16 +156,14 @@ class Wgpu(Driver):
         handle = self._backend.libf.wgpuDeviceCreateShaderModuleTrusted(device._internal, descriptor, checks)
         return self._backend.GPUShaderModule("", handle, device)
 
-    def submit(self, device: Any, command_buffer: Any, staging: Any | None) -> Callable[[], np.ndarray] | None:
-        ffi, lib = self._ffi, self._lib
+    def submit(self, device: Any, command_buffer: Any) -> Callable[[], object]:
+        lib = self._lib
         index = lib.wgpuQueueSubmitForIndex(device.queue._internal, 1, [command_buffer._internal])
-
         # The public map call waits for everything that is queued, which would stop the host from running ahead.
-        def read() -> np.ndarray:
-            lib.wgpuDevicePoll(device._internal, True, [index])
-            return self._read(staging, lambda: lib.wgpuDevicePoll(device._internal, False, ffi.NULL))
+        return lambda: lib.wgpuDevicePoll(device._internal, True, [index])
 
-        return staging and read
+    def _process_events(self, device: Any) -> None:
+        self._lib.wgpuDevicePoll(device._internal, False, self._ffi.NULL)
 
 
 class Dawn(Driver):
@@ -195,6 +200,9 @@ class Dawn(Driver):
         ]
         return max(shapes, default=None)
 
-    def submit(self, device: Any, command_buffer: Any, staging: Any | None) -> Callable[[], np.ndarray] | None:
+    def submit(self, device: Any, command_buffer: Any) -> Callable[[], object]:
         device.queue.submit([command_buffer])
-        return staging and functools.partial(self._read, staging, self._backend.process_events)
+        return lambda: None  # mapping a buffer waits for just the last submission that used it
+
+    def _process_events(self, device: Any) -> None:
+        self._backend.process_events()

@@ -85,13 +85,33 @@ def _superblock_row_bytes(columns: int, bits: int) -> int:
     return ceil_div(columns // SUPERBLOCK * LAYOUTS[f"Q{bits}_K"].fields.itemsize, 16) * 16
 
 
-def row_bytes_of(rows: np.ndarray) -> np.ndarray:
+def as_uploaded(rows: np.ndarray) -> np.ndarray:
     """Rows of a plane as the GPU holds them, but for padding.
 
-    Kernels load 16 bytes at a time. Q6_K has 2 more than a multiple of that, so those go to the end of the row.
+    Superblocks are regrouped as superblocks.wgsl describes.
     """
-    data = np.ascontiguousarray(rows).view(np.uint8)
-    if rows.dtype != LAYOUTS["Q6_K"].fields:
-        return data
-    parts = np.split(data.reshape(*rows.shape, -1), [-2], axis=2)
+    if not rows.dtype.names:
+        return np.ascontiguousarray(rows).view(np.uint8)
+    blocks = rows.copy()
+    blocks["codes"] = _regroup(rows["codes"], 4)
+    if "high" in rows.dtype.names:
+        blocks["high"] = _regroup(rows["high"], rows.dtype["high"].itemsize // 32)
+    if not (spare := rows.itemsize % 16):
+        return blocks.view(np.uint8)
+    parts = np.split(blocks.view(np.uint8).reshape(*rows.shape, -1), [-spare], axis=2)
     return np.concatenate([part.reshape(len(rows), -1) for part in parts], axis=1)
+
+
+def _regroup(codes: np.ndarray, bits: int) -> np.ndarray:
+    """GGML spreads a block over 32 bytes, as one field of each. This gives each block whole bytes of those instead.
+
+    It is a transposition: field F of the Gth part of the 32 bytes becomes field G of the Fth part.
+    """
+    words = np.ascontiguousarray(codes).view(np.uint32).reshape(-1, 8).T.copy()  # long rows, which numpy is fast on
+    for shift, mask in [(4, 0x0F0F0F0F), (2, 0x33333333), (1, 0x55555555)]:
+        if shift >= bits:
+            first, second = words.reshape(-1, 2, shift, words.shape[1]).swapaxes(0, 1)
+            difference = (first >> shift ^ second) & mask
+            second ^= difference
+            first ^= difference << shift
+    return words.T.copy().view(np.uint8).reshape(codes.shape)

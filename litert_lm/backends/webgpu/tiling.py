@@ -1,20 +1,20 @@
 """How each kernel divides its work, from the problem's shape and the device's limits."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from litert_lm.backends.executor import ExecutorOptions
 from litert_lm.backends.webgpu.device import Capabilities
+from litert_lm.backends.webgpu.formats import Format
 from litert_lm.backends.webgpu.shaders import ceil_div
 from litert_lm.backends.webgpu.slots import CacheLayout
-from litert_lm.backends.webgpu.formats import Format
 from litert_lm.graph import Graph
 
 THREADS = 256  # what every device allows
 # Above this many rows, tiles beat reading the weights once for each eight.
 FEW_ROWS = 48
-# A gated mat-vec with this many weight rows in a workgroup makes one whole block of output, and can pack it.
+# A gated mat-vec with a multiple of this many weight rows in a workgroup makes whole blocks, and can pack them.
 GATED_BLOCK_ROWS = 64
 
 
@@ -31,6 +31,7 @@ class MatvecTile(NamedTuple):
     column_lanes: int
     depth: int
     tokens: int
+    fetches_ahead: bool = False  # loads a thread's next blocks before it multiplies these
 
 
 class MatmulTile(NamedTuple):
@@ -54,6 +55,7 @@ class AttendRowTile(NamedTuple):
     heads: int
     lanes: int
     splits: int
+    depth: int
 
 
 class AttendTile(NamedTuple):
@@ -115,32 +117,33 @@ class Tiler:
         format, tokens = shape.format, min(shape.rows, 8)
         operand, *others = self._operands(format)
 
-        def tile(operand: str, column_lanes: int, depth: int, threads: int) -> MatvecTile:
-            depth = max(depth, 2) if shape.gated else depth
+        def tile(operand: str, column_lanes: int, depth: int, threads: int, ahead: int = 0) -> MatvecTile:
+            depth += depth % 2 if shape.gated else 0  # as many rows of each half
             threads = min(threads, self.device.max_threads, self.device.shared_bytes // (6 * depth * tokens))
-            return MatvecTile(operand, _even_share(format.blocks, threads // column_lanes), column_lanes, depth, tokens)
+            k_lanes = _even_share(format.blocks, threads // column_lanes)
+            return MatvecTile(operand, k_lanes, column_lanes, depth, tokens, bool(ahead))
 
         yield from (tile(operand, *sizes) for sizes in self._matvec_sizes(shape, operand))
         yield from (tile(other, *self._matvec_sizes(shape, other)[0]) for other in others)
 
-    def _matvec_sizes(self, shape: ProductShape, operand: str) -> list[tuple[int, int, int]]:
-        """(column lanes, depth, most threads), the best guess first."""
+    def _matvec_sizes(self, shape: ProductShape, operand: str) -> Sequence[tuple[int, ...]]:
+        """(column lanes, depth, most threads, and whether to fetch ahead), the best guess first."""
         format, rows_per_core = shape.format, shape.weight_rows // self._enough_groups
         if shape.gated and operand == "i8" and shape.rows <= 4:
-            return [(32, 2, 576), (16, 4, 288), (8, 8, 512), (32, 2, 288)][shape.rows > 1 :]
+            return [(16, 4, 288)] if shape.rows > 1 else [(32, 2, 576), (16, 4, 288), (64, 2, 1024), (32, 4, 576)]
         if shape.rows > 1:
             return [(2 if operand == "i8" else 4, 4, 128)]
         if format.bits > 8:
             return [(4, 2, 256), (8, 2, 512), (2, 2, 128), (4, 4, 256)]
         # So long a row comes from a gate, ready to use, and has blocks enough to fill a workgroup by itself.
         if 2 * format.columns >= 5 * shape.weight_rows and format.blocks > 64:
-            return [(2, 1, 256), (2, 2, 256), (4, 2, 512), (1, 2, 128)][rows_per_core >= 16 :]
+            return [(2, 1, 256), (2, 2, 256), (4, 1, 256, True), (4, 2, 512), (1, 2, 128)][rows_per_core >= 16 :]
         if rows_per_core >= 256:
-            return [(8 if format.blocks <= 64 else 2, 4, 288), (4, 4, 256), (2, 8, 128), (2, 2, 256)]
+            return [(8 if format.blocks <= 64 else 2, 4, 288), (4, 4, 256), (4, 2, 128), (2, 2, 256)]
         # Each workgroup computes the input again, so a core should have about one.
         if rows_per_core >= 32 or format.blocks > 64:
             return [(16, 2, 1024), (8, 4, 512), (8, 2, 512), (2, 4, 256)]
-        return [(12, 1, 768), (8, 2, 1024), (4, 2, 256), (8, 4, 512)]
+        return [(8, 2, 1024), (8, 3, 512), (4, 2, 256), (8, 4, 512)]
 
     def row_threads(self, width: int, rows: int) -> int:
         """For rows.wgsl, where a few rows are bound by latency and many by how well the device is filled."""
@@ -153,7 +156,7 @@ class Tiler:
             return False
         groups = ceil_div(shape.weight_rows, tile.column_lanes * tile.depth)
         threads = tile.k_lanes * tile.column_lanes
-        shared = shape.format.blocks * 184 + (threads + tile.column_lanes) * tile.depth * 4 + threads * 4 + 512
+        shared = shape.format.blocks * 232 + (threads + 7 * tile.column_lanes) * tile.depth * 4 + threads * 4 + 768
         return shared <= self.device.shared_bytes and groups * words_read <= 2**15 * self._enough_groups
 
     def _matmuls(self, shape: ProductShape) -> Iterator[MatmulTile]:
@@ -208,7 +211,9 @@ class Tiler:
             )
         )
         wanted = ceil_div((2 if visible <= 4096 else 4) * self._enough_groups, rows * query_heads // heads)
-        return AttendRowTile(THREADS, heads, lanes, min(most_splits, wanted))
+        # With one head there is shared memory to spare for more lanes, whose loads cover more of a cache line.
+        depth = 2 if heads == 1 and 16 <= layout.quads <= 32 else 1
+        return AttendRowTile(THREADS, heads, lanes * depth, min(most_splits, wanted), depth)
 
     def attend_tile(self, layout: CacheLayout, query_heads: int, rows: int) -> AttendTile:
         if self._matrix and layout.head_size % 8 == 0 and self._matrix[0] <= layout.head_size <= 256:

@@ -46,9 +46,8 @@ class Stopwatch:
             finished = encoder.finish()
 
             began = time.perf_counter()
-            read = device.driver.submit(device.gpu, finished, self._staging)
+            wait = device.driver.submit(device.gpu, finished)
             submitting = time.perf_counter() - began
-            assert read
-            first, last = read().view(np.uint64).tolist()
+            first, last = device.read_staged(self._staging, wait).view(np.uint64).tolist()
             wall = time.perf_counter() - began
         return Reading(wall, submitting, (last - first) * self._tick_seconds if timestamps else None)

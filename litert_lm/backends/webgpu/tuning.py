@@ -17,9 +17,9 @@ from litert_lm.backends.webgpu.timing import Stopwatch
 
 logger = logging.getLogger(__name__)
 
-_WAKE_SECONDS = 0.2  # an idle GPU needs this much work to reach its full clock
+_WAKE_SECONDS = 0.3  # an idle GPU needs this much unbroken work to reach its full clock
 _ROUNDS = 4
-_MARGIN = 0.97  # a rival must beat the first guess by more than noise does
+_MARGIN = 0.98  # a rival must beat the first guess by more than noise does
 # One row is timed over many layers, so that weights come from memory and not from a cache. Many rows need only one.
 _ONE_ROW_BYTES = 2**27
 
@@ -86,10 +86,15 @@ class Tuner:
             reading = stopwatch.run(commands, timestamps="timestamp-query" in stopwatch.features)
             return reading.gpu if reading.gpu and 0 < reading.gpu < reading.wall else reading.wall
 
+        awake, earlier = time.perf_counter() + _WAKE_SECONDS, self._device.fence()
+        while time.perf_counter() < awake:
+            for each in commands.values():
+                self._device.submit(self._device.encode(each))
+            wait, earlier = earlier, self._device.fence()
+            wait()
+        earlier()
         seconds = dict.fromkeys(work, float("inf"))
-        awake, rounds = time.perf_counter() + _WAKE_SECONDS, 0
-        while rounds < _ROUNDS:
-            rounds += time.perf_counter() > awake
+        for _ in range(_ROUNDS):
             for trial in work:
                 seconds[trial] = min(seconds[trial], run(commands[trial]))
         return seconds

@@ -1,6 +1,7 @@
-"""Weights on the GPU. They keep the layout that files have, so an upload is a copy from the mapped file."""
+"""Weights on the GPU. They stay row-major, as files have them, so they are uploaded from the mapped file in pieces."""
 
 import itertools
+import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -11,13 +12,13 @@ import numpy as np
 from litert_lm.backends.executor import ExecutorOptions
 from litert_lm.backends.webgpu.device import Device
 from litert_lm.backends.webgpu.dispatch import Storage
-from litert_lm.backends.webgpu.formats import Format, row_bytes_of
+from litert_lm.backends.webgpu.formats import Format, as_uploaded
 from litert_lm.backends.webgpu.shaders import ceil_div
 from litert_lm.graph import Weight
 from litert_lm.graph.weight import release_pages
 from litert_lm.progress import with_progress
 
-# The driver holds a copy of all that is on its way, so uploads go in pieces, with few in flight.
+# Uploads go in pieces, through one staging buffer for each thread.
 _PIECE_BYTES = 8 * 2**20
 
 
@@ -44,6 +45,7 @@ class WeightStore:
         self._stacks: dict[tuple[object, ...], list[Shard]] = {}
         self._pool = ThreadPoolExecutor(options.upload_threads or 2, "litert-lm upload")
         self._uploads: list[Future[None]] = []
+        self._staging: dict[int, Any] = {}  # by thread
 
     def rows_that_fit(self, format: Format) -> int:
         return self._device.capabilities.max_buffer_bytes // format.row_bytes
@@ -87,13 +89,17 @@ class WeightStore:
         return Storage(buffer)
 
     def _upload(self, buffer: Any, offset: int, piece: np.ndarray, row_bytes: int) -> None:
-        data = row_bytes_of(piece)
+        data = as_uploaded(piece)
         if data.shape[1] < row_bytes:
             data = np.pad(data, ((0, 0), (0, row_bytes - data.shape[1])))
+        data = np.pad(data.ravel(), (0, -data.size % 4)) if data.size % 4 else data.ravel()
         with self._device.typed_errors():
-            self._device.write(buffer, np.pad(data.ravel(), (0, -data.size % 4)) if data.size % 4 else data, offset)
-            if data.size > _PIECE_BYTES // 16:
-                self._device.fence()()
+            if _PIECE_BYTES // 16 < data.size <= _PIECE_BYTES:
+                if (thread := threading.get_ident()) not in self._staging:
+                    self._staging[thread] = self._device.staging_buffer(_PIECE_BYTES, write=True)
+                self._device.write_through(self._staging[thread], buffer, data, offset)
+            else:
+                self._device.write(buffer, data, offset)
         if self._options.release_file_pages:
             release_pages(piece)
 
@@ -101,12 +107,12 @@ class WeightStore:
         if self._uploads:
             for upload in with_progress(self._uploads, "Uploading weights"):
                 upload.result()
-            self._uploads = []
+            self._uploads, self._staging = [], {}
 
     def release(self, unwanted: set[Weight]) -> None:
         self._stacks = {key: shards for key, shards in self._stacks.items() if unwanted.isdisjoint(key)}
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
-        self._uploads.clear()
+        self._uploads, self._staging = [], {}
         self._stacks.clear()

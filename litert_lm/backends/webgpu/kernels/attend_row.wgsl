@@ -1,14 +1,15 @@
 // Attention for rows taken one by one. A workgroup has one row (x), `tile.heads` query heads that share a cache head
 // (y), and one share of the visible positions (z). row_source.wgsl merges the shares.
 //
-// Positions go in rounds of `keys`. For scores, `tile.lanes` threads share a key. For the weighted sum, a thread has one
-// quad of every `key_lanes`th value and its own running softmax; those meet at the end.
+// Positions go in rounds of `keys`. For scores, `tile.lanes` threads share `tile.depth` keys. For the weighted sum, a
+// thread has one quad of every `key_lanes`th value and its own running softmax; those meet at the end.
 //
 // With `parts`, the kernel first makes its own heads, and writes the row's key and value to the cache.
 #from "common.wgsl" import step_rows, multiply_add
 #set threads = tile.threads
 #set writes_cache = parts | length == 3
-#set keys = threads // tile.lanes
+#set keys_across = threads // tile.lanes
+#set keys = keys_across * tile.depth
 #set key_lanes = [threads // layout.quads, keys] | min
 #set key_loads = ceil_div(layout.quads, tile.lanes)
 #set value_loads = ceil_div(keys, key_lanes)
@@ -25,7 +26,7 @@ var<storage, read> queries: array<vec4f>;
 var<storage, read_write> output: array<vec4f>;
 
 var<workgroup> query: array<vec4f, {{ tile.heads * layout.quads }}>;
-var<workgroup> lane_scores: array<f32, {{ tile.heads * threads }}>;
+var<workgroup> lane_scores: array<f32, {{ tile.heads * tile.depth * threads }}>;
 var<workgroup> scores: array<f32, {{ tile.heads * keys }}>;
 var<workgroup> lane_sums: array<vec4f, {{ key_lanes * layout.quads }}>;
 var<workgroup> lane_totals: array<vec2f, {{ key_lanes }}>;
@@ -34,15 +35,17 @@ var<workgroup> fresh: array<Stored, {{ 2 * layout.quads }}>;
 #endif
 
 // Positions past the end repeat the last one, so that nothing stale is ever read.
-#macro fetch()
+#macro fetch(start)
+    #for d in range(tile.depth)
     {
-      let at = keys_at(row.slot, min(round_start + score_key, end - 1u), cache_head);
+      let at = keys_at(row.slot, min({{ start }} + score_key + {{ d * keys_across }}u, end - 1u), cache_head);
       #for j in range(key_loads)
-      key{{ j }} = cache[at + min(score_lane + {{ j * tile.lanes }}u, QUADS - 1u)];
+      key{{ d * key_loads + j }} = cache[at + min(score_lane + {{ j * tile.lanes }}u, QUADS - 1u)];
       #endfor
     }
+    #endfor
     #for j in range(value_loads)
-    value{{ j }} = cache[keys_at(row.slot, min(round_start + key_lane + {{ j * key_lanes }}u, end - 1u), cache_head) + VALUES + quad];
+    value{{ j }} = cache[keys_at(row.slot, min({{ start }} + key_lane + {{ j * key_lanes }}u, end - 1u), cache_head) + VALUES + quad];
     #endfor
 #endmacro
 
@@ -60,13 +63,13 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
   let key_lane = thread / QUADS;
   let quad = thread % QUADS;
 
-  #for j in range(key_loads)
+  #for j in range(tile.depth * key_loads)
   var key{{ j }}: Stored;
   #endfor
   #for j in range(value_loads)
   var value{{ j }}: Stored;
   #endfor
-{{ fetch() }}
+{{ fetch("round_start") }}
 
   #if parts
   #set heads_per_pass = threads // layout.quads
@@ -102,27 +105,41 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     #if writes_cache
     // Another workgroup may not have written this row's own entry yet. A round may load more values than keys.
     if min(round_start + {{ value_loads * key_lanes }}u, end) > row.position {
-      if round_start + score_key >= row.position {
+      #for d in range(tile.depth)
+      if round_start + score_key + {{ d * keys_across }}u >= row.position {
         #for j in range(key_loads)
-        key{{ j }} = fresh[min(score_lane + {{ j * tile.lanes }}u, QUADS - 1u)];
+        key{{ d * key_loads + j }} = fresh[min(score_lane + {{ j * tile.lanes }}u, QUADS - 1u)];
         #endfor
       }
+      #endfor
       #for j in range(value_loads)
       if round_start + key_lane + {{ j * key_lanes }}u >= row.position { value{{ j }} = fresh[QUADS + quad]; }
       #endfor
     }
     #endif
+    // The next round's entries travel meanwhile.
+    #for j in range(tile.depth * key_loads)
+    let held_key{{ j }} = key{{ j }};
+    #endfor
+    #for j in range(value_loads)
+    let held_value{{ j }} = value{{ j }};
+    #endfor
+    if round_start + {{ keys }}u < end {
+{{ fetch("round_start + %du" % keys) }}
+    }
 
     #for h in range(tile.heads)
+    #for d in range(tile.depth)
     {
       var score = vec2f();
       #for j in range(key_loads)
       if score_lane + {{ j * tile.lanes }}u < QUADS {
-        score[{{ j % 2 }}] = multiply_add(from_stored(key{{ j }}), query[{{ h * layout.quads + j * tile.lanes }}u + score_lane], score[{{ j % 2 }}]);
+        score[{{ j % 2 }}] = multiply_add(from_stored(held_key{{ d * key_loads + j }}), query[{{ h * layout.quads + j * tile.lanes }}u + score_lane], score[{{ j % 2 }}]);
       }
       #endfor
-      lane_scores[{{ h * threads }}u + thread] = score.x + score.y;
+      lane_scores[{{ (h * tile.depth + d) * threads }}u + thread] = score.x + score.y;
     }
+    #endfor
     #endfor
     workgroupBarrier();
     #for first_score in range(0, tile.heads * keys, threads)
@@ -149,15 +166,12 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
       #for j in range(value_loads)
       let weight{{ j }} = exp(score{{ j }} - highest);
       mass{{ h }} += weight{{ j }};
-      sum{{ h }} += from_stored(value{{ j }}) * weight{{ j }};
+      sum{{ h }} += from_stored(held_value{{ j }}) * weight{{ j }};
       #endfor
     }
     #endfor
 
     round_start += {{ keys }}u;
-    if round_start < end {
-{{ fetch() }}
-    }
   }
 
   #for h in range(tile.heads)

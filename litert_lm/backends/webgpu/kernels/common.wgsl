@@ -38,32 +38,56 @@ fn store_{{ name }}(row: u32, quad: u32, value: vec4f) {
 }
 #endmacro
 
+// The sum or max of expressions, in pairs, so that few wait for another.
+#macro combined(function, terms)
+#if terms[1:]
+#set left = combined(function, terms[:(terms | length) // 2]) | trim
+#set right = combined(function, terms[(terms | length) // 2:]) | trim
+{{ ("(%s + %s)" if function == "sum" else "max(%s, %s)") % (left, right) }}
+#else
+{{ terms[0] }}
+#endif
+#endmacro
+
+// The sum or max of `count` elements of an array, from index `first`, `step` apart.
+#macro total(function, array, first, count, step=1)
+#set terms = []
+#for at in range(0, count * step, step)
+#set _ = terms.append("%s[%s + %du]" % (array, first, at))
+#endfor
+{{ combined(function, terms) | trim }}
+{%- endmacro %}
+
 // Declares `NAME(value, thread)`: the sum or max over each run of `length` adjacent threads. All threads must call it.
-// It has two levels of about sqrt(length), and so two barriers, whatever the subgroup size is.
-#macro reduction(name, function, threads, length, type="f32")
-#set lanes = (length ** 0.5) | round(0, "ceil") | int
-#set runs = ceil_div(threads, length)
-#set combine = "total + %s" if function == "sum" else "max(total, %s)"
-var<workgroup> {{ name }}_values: array<{{ type }}, {{ runs * length }}>;
-var<workgroup> {{ name }}_lanes: array<{{ type }}, {{ runs * lanes }}>;
-fn {{ name }}(value: {{ type }}, thread: u32) -> {{ type }} {
-  let lane = thread % {{ length }}u;
-  let first = thread / {{ length }}u * {{ lanes }}u;
-  var total = value;
-  {{ name }}_values[thread] = value;
-  workgroupBarrier();
-  if lane < {{ lanes }}u {
-    #for at in range(lanes, length, lanes)
-    if lane + {{ at }}u < {{ length }}u { total = {{ combine % (name ~ "_values[thread + " ~ at ~ "u]") }}; }
-    #endfor
-    {{ name }}_lanes[first + lane] = total;
+// It has two levels of about sqrt(length), and so two barriers, whatever the subgroup size is. A kernel that has
+// barriers of its own can call the three stages between those. If `length` is the only run, later threads are left out.
+#macro reduction(name, function, threads, length, single=false)
+#set lanes = [ceil_div((length ** 0.5) | int, 4) * 4, length] | min
+#set runs = 1 if single else ceil_div(threads, length)
+#set lane = "thread" if single else "thread %% %du" % length
+#set first = "0u" if single else "thread / %du * %du" % (length, lanes)
+var<workgroup> {{ name }}_values: array<f32, {{ runs * length }}>;
+var<workgroup> {{ name }}_lanes: array<f32, {{ runs * lanes }}>;
+fn {{ name }}_offer(value: f32, thread: u32) {
+  if thread < {{ runs * length }}u { {{ name }}_values[thread] = value; }
+}
+fn {{ name }}_gather(thread: u32) {
+  if {{ lane }} >= {{ lanes }}u { return; }
+  var total = {{ total(function, name ~ "_values", "thread", length // lanes, lanes) }};
+  #if length % lanes
+  if {{ lane }} < {{ length % lanes }}u {
+    total = {{ combined(function, ["total", "%s_values[thread + %du]" % (name, length - length % lanes)]) | trim }};
   }
+  #endif
+  {{ name }}_lanes[{{ first }} + {{ lane }}] = total;
+}
+fn {{ name }}_total(thread: u32) -> f32 { return {{ total(function, name ~ "_lanes", first, lanes) }}; }
+fn {{ name }}(value: f32, thread: u32) -> f32 {
+  {{ name }}_offer(value, thread);
   workgroupBarrier();
-  total = {{ name }}_lanes[first];
-  #for at in range(1, lanes)
-  total = {{ combine % (name ~ "_lanes[first + " ~ at ~ "u]") }};
-  #endfor
-  return total;
+  {{ name }}_gather(thread);
+  workgroupBarrier();
+  return {{ name }}_total(thread);
 }
 #endmacro
 
@@ -86,9 +110,9 @@ fn {{ name }}_quad(x: vec4f) -> vec4f { return vec4f({{ name }}(x.x), {{ name }}
 
 // What the host says about each row of the step. `sight` is 0 for plain causal attention. Its low half is how many later
 // positions the row sees; its high half how many up to its own, or 0 for all.
-#macro step_rows()
+#macro step_rows(writable=false)
 struct Row { slot: u32, position: u32, rows_left_in_span: u32, sight: u32 }
-var<uniform> step_rows: array<Row, {{ MAX_ROWS }}>;
+var<{{ "storage, read_write" if writable else "uniform" }}> step_rows: array<Row, {{ MAX_ROWS }}>;
 #endmacro
 
 // `sum + dot(a, b)` as four fused multiply-adds; `dot` would cost a fifth instruction.

@@ -3,22 +3,28 @@
 // Narrow weight codes become bytes by a shift and a mask, which takes every second or fourth code of a word. So inputs
 // are packed in that same order, which depends on the `bits` of the weights that they will meet.
 
-// Declares `NAME(word)`, which packs one word from f32 blocks in shared memory. `quad` reads those by (block, quad).
-// Values that are int8 codes already, times the constant at `step`, keep those codes.
-#macro packer(name, bits, quad, step)
+// Declares shared memory for so many blocks. `NAME_stage` puts a quad there, and after a barrier `NAME_word` packs a
+// word. Values that are int8 codes already, times the constant at `step`, keep those codes.
+#from "common.wgsl" import total
+#macro packer(name, blocks, bits, step)
 #set spread = 8 // bits
+var<workgroup> {{ name }}_quads: array<vec4f, {{ blocks * 8 }}>;
+// As bits, which order as magnitudes do, but with infinity and NaN on top. max would drop a float's NaN.
+var<workgroup> {{ name }}_peaks: array<u32, {{ blocks * 8 }}>;
+var<workgroup> {{ name }}_sums: array<f32, {{ blocks * 8 }}>;
+fn {{ name }}_stage(at: u32, quad: vec4f) {
+  let sizes = bitcast<vec4u>(quad) & vec4u(0x7fffffffu);
+  {{ name }}_quads[at] = quad;
+  {{ name }}_peaks[at] = max(max(sizes.x, sizes.y), max(sizes.z, sizes.w));
+  {{ name }}_sums[at] = (quad.x + quad.y) + (quad.z + quad.w);
+}
 struct {{ name }}_result { bytes: u32, factors: vec2f }
-fn {{ name }}(word: u32) -> {{ name }}_result {
-  var peaks = vec4f(1e-30);
-  var sums = vec4f();
-  #for q in range(8)
-  let quad{{ q }} = {{ quad }}(word / 8u, {{ q }}u);
-  peaks = max(peaks, abs(quad{{ q }}));
-  sums += quad{{ q }};
-  #endfor
-  let scale = {{ "max(max(peaks.x, peaks.y), max(peaks.z, peaks.w)) / 127.0" if step is none else "constant(%du)" % step }};
+fn {{ name }}_word(word: u32) -> {{ name }}_result {
+  let first = word & ~7u;
+  let peak = {{ total("max", name ~ "_peaks", "first", 8) }};
+  let scale = {{ "max(bitcast<f32>(peak), 1e-30) / 127.0" if step is none else "constant(%du)" % step }};
   #for q in range(spread)
-  let near{{ q }} = {{ quad }}(word / 8u, word % 8u / {{ spread }}u * {{ spread }}u + {{ q }}u);
+  let near{{ q }} = {{ name }}_quads[word / {{ spread }}u * {{ spread }}u + {{ q }}u];
   #endfor
   #if spread == 1
   let own = near0;
@@ -28,9 +34,9 @@ fn {{ name }}(word: u32) -> {{ name }}_result {
   let own = vec4f(near0[word % 4u], near1[word % 4u], near2[word % 4u], near3[word % 4u]);
   #endif
   let bytes = (bitcast<vec4u>(vec4i(round(own * (1.0 / scale)))) & vec4u(255u)) << vec4u(0u, 8u, 16u, 24u);
-  // max and the conversion both drop a NaN, so the scale must carry it on.
-  let sum = dot(sums, vec4f(1.0));
-  let poison = select(0u, 0x7fc00000u, (bitcast<u32>(sum) & 0x7f800000u) == 0x7f800000u);
+  // The conversion drops a NaN, so the scale must carry it on.
+  let poison = select(0u, 0x7fc00000u, peak >= 0x7f800000u);
+  let sum = {{ total("sum", name ~ "_sums", "first", 8) }};
   return {{ name }}_result(bytes.x | bytes.y | bytes.z | bytes.w, vec2f(bitcast<f32>(bitcast<u32>(scale) | poison), sum));
 }
 #endmacro

@@ -3,7 +3,7 @@
 //
 // Threads form a grid of `k_lanes` by `column_lanes`. A thread takes every `k_lanes`th block of `depth` weight rows,
 // and multiplies them by `tokens` input rows. The lanes' sums then meet in shared memory.
-#from "common.wgsl" import reader, folded, multiply_add
+#from "common.wgsl" import reader, folded, multiply_add, total
 #import "row_source.wgsl" as row_source
 #import "int8.wgsl" as int8
 #set threads = tile.k_lanes * tile.column_lanes
@@ -11,7 +11,10 @@
 #set columns = tile.column_lanes * tile.depth // halves
 #set bytes = tile.operand == "i8"
 #set scales_late = not bytes and format.scales and not format.offsets and not format.splits_blocks and tile.tokens < 4
-#set lane_stride = tile.k_lanes + 1 - tile.k_lanes % 2
+// An odd number of quads, so that a row of sums is read by vectors, and rows spread over the memory banks.
+#set lane_stride = (tile.k_lanes + 3) // 8 * 8 + 4
+// An RMS norm's divisor commutes with the product, so its reduction can use the barriers that are there anyway.
+#set defers = source and source.norm and source.norm.bias is none and not source.last_chain and source.step is none
 #set stores = "bytes" if target.packs_for else "floats"
 #include "math.wgsl"
 #include "weight.wgsl"
@@ -20,13 +23,14 @@
 
 #if source
 {{ row_source.declarations(source, threads) }}
-// A spare quad after each block spreads the blocks over the memory banks.
-var<workgroup> staged: array<vec4f, {{ format.blocks * 9 }}>;
 #if bytes
-fn staged_quad(block: u32, quad: u32) -> vec4f { return staged[block * 9u + quad]; }
-{{ int8.packer("pack_input", format.bits, "staged_quad", source.step) }}
+{{ int8.packer("input", format.blocks, format.bits, source.step) }}
 var<workgroup> staged_bytes: array<u32, {{ format.blocks * 8 }}>;
 var<workgroup> staged_factors: array<InputFactors, BLOCKS>;
+#else
+// A spare quad after each block spreads the blocks over the memory banks.
+var<workgroup> staged: array<vec4f, {{ format.blocks * 9 }}>;
+fn input_stage(at: u32, quad: vec4f) { staged[at + at / 8u] = quad; }
 #endif
 #elif bytes
 var<storage, read> x: array<vec4u>;
@@ -38,21 +42,21 @@ var<storage, read> factors: array<vec2f>;
 var<workgroup> sums: array<f32, {{ tile.tokens * tile.depth * tile.column_lanes * lane_stride }}>;
 
 fn lanes_total(index: u32) -> f32 {
-  var total = vec4f();
-  #for lane in range(tile.k_lanes)
-  total[{{ lane % 4 }}] += sums[index * {{ lane_stride }}u + {{ lane }}u];
-  #endfor
-  return (total.x + total.y) + (total.z + total.w);
+  let first = index * {{ lane_stride }}u;
+  return {{ total("sum", "sums", "first", tile.k_lanes) }};
 }
 
 #if target.packs_for
 var<storage, read_write> output_factors: array<vec2f>;
 var<workgroup> results: array<f32, {{ tile.tokens * columns }}>;
-fn result_quad(block: u32, quad: u32) -> vec4f {
-  return vec4f({% for i in range(4) %}results[block * 32u + quad * 4u + {{ i }}u], {% endfor %});
-}
-{{ int8.packer("pack_output", target.packs_for, "result_quad", target.step) }}
+{{ int8.packer("output", tile.tokens * columns // 32, target.packs_for, target.step) }}
 #endif
+
+#macro fetch(block)
+    #for r in range(tile.depth)
+    fetched{{ r }} = fetch_block(weight_row{{ r }}, {{ block }});
+    #endfor
+#endmacro
 
 @compute @workgroup_size({{ threads }})
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
@@ -67,45 +71,55 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
   let k_lane = thread / {{ tile.column_lanes }}u;
   #endif
 
-  // The first weights travel while the input row is computed.
   var block = k_lane;
   #for r in range(tile.depth)
   #set column = r % (tile.depth // halves) * tile.column_lanes
   let weight_row{{ r }} = weight_row(first_column + {{ column }}u + column_lane, {{ r * halves // tile.depth }}u);
-  var fetched{{ r }} = fetch_block(weight_row{{ r }}, block);
+  var fetched{{ r }}: Fetched;
   #for t in range(tile.tokens)
   var sum{{ r }}_{{ t }} = 0.0;
   #endfor
   #endfor
 
   #if source
-{{ row_source.compute_row(source, threads, "first_row", "first_column == 0u") }}
+  // The first weights travel while the input row is computed. Loads return in order, so the row's go first.
+  #call row_source.compute_row(source, threads, "first_row", "first_column == 0u", defers)
+{{ fetch("block") }}
+  #endcall
   #for j in range(ceil_div(source.width, 4 * threads))
-  { let quad = thread + {{ j * threads }}u; if quad < BLOCKS * 8u { staged[quad + quad / 8u] = row{{ j }}; } }
+  { let quad = thread + {{ j * threads }}u; if quad < BLOCKS * 8u { input_stage(quad, row{{ j }}); } }
   #endfor
   #if ceil_div(source.width, 4 * threads) * threads < format.blocks * 8
   for (var quad = thread + {{ ceil_div(source.width, 4) }}u; quad < BLOCKS * 8u; quad += {{ threads }}u) {
-    staged[quad + quad / 8u] = vec4f();
+    input_stage(quad, vec4f());
   }
   #endif
   workgroupBarrier();
+  {{ "row_sum_gather(thread);" if defers }}
   #if bytes
   #for first in range(0, format.blocks * 8, threads)
   if thread + {{ first }}u < BLOCKS * 8u {
     let at = thread + {{ first }}u;
-    let word = pack_input(at);
+    let word = input_word(at);
     staged_bytes[at] = word.bytes;
     if at % 8u == 0u { staged_factors[at / 8u] = input_factors(word.factors); }
   }
   #endfor
   workgroupBarrier();
   #endif
+  #else
+{{ fetch("block") }}
   #endif
 
   {{ "loop" if tile.k_lanes < format.blocks }} {
     #for r in range(tile.depth)
     let block{{ r }} = unpack_block(fetched{{ r }});
     #endfor
+    #if tile.fetches_ahead
+    if block + {{ tile.k_lanes }}u < BLOCKS {
+{{ fetch("block + %du" % tile.k_lanes) }}
+    }
+    #endif
     #if bytes
     #for r in range(tile.depth)
     let low{{ r }} = weight_bytes_0(block{{ r }});
@@ -163,9 +177,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     #if tile.k_lanes < format.blocks
     block += {{ tile.k_lanes }}u;
     if block >= BLOCKS { break; }
-    #for r in range(tile.depth)
-    fetched{{ r }} = fetch_block(weight_row{{ r }}, block);
-    #endfor
+{{ fetch("block") if not tile.fetches_ahead }}
     #endif
   }
 
@@ -180,7 +192,8 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     let token = (thread + {{ first }}u) / {{ columns }}u;
     let column = (thread + {{ first }}u) % {{ columns }}u;
     let index = token * {{ columns * halves }}u + column;
-    #set totals = "lanes_total(index)" ~ (", lanes_total(index + %du)" % columns if target.gate else "")
+    let factor = {{ row_source.norm_factor(source, source.norm, "row_sum_total(thread)") if defers else "1.0" }};
+    #set totals = "factor * lanes_total(index)" ~ (", factor * lanes_total(index + %du)" % columns if target.gate else "")
     #if target.packs_for
     results[thread + {{ first }}u] = finish(first_column + column, {{ totals }});
     #else
@@ -190,8 +203,13 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
   #endfor
   #if target.packs_for
   workgroupBarrier();
-  for (var at = thread; at < {{ tile.tokens * columns // 4 }}u && first_column < OUTPUTS; at += {{ threads }}u) {
-    let word = pack_output(at);
+  for (var at = thread; at < {{ tile.tokens * columns // 4 }}u; at += {{ threads }}u) {
+    output_stage(at, vec4f({% for i in range(4) %}results[at * 4u + {{ i }}u], {% endfor %}));
+  }
+  workgroupBarrier();
+  for (var at = thread; at < {{ tile.tokens * columns // 4 }}u; at += {{ threads }}u) {
+    if first_column + at % {{ columns // 4 }}u * 4u >= OUTPUTS { continue; }
+    let word = output_word(at);
     let index = ((first_row + at / {{ columns // 4 }}u) * OUTPUTS + first_column) / 4u + at % {{ columns // 4 }}u;
     output[index] = word.bytes;
     if at % 8u == 0u { output_factors[index / 8u] = word.factors; }

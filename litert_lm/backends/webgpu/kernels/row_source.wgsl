@@ -4,6 +4,8 @@
 //   -> norm -> chain
 //
 // Every stage is optional. `compute_row` leaves quad `thread + J * threads` in `rowJ`, with zeros past the row's end.
+// Its caller's statements come after its loads. With `defers`, it does not divide by the last norm's root mean square,
+// and only offers the squares to `row_sum`.
 #from "common.wgsl" import chain, reader, writer, reduction
 
 #macro declarations(source, threads)
@@ -55,20 +57,29 @@ fn x_quad(row: u32, quad: u32) -> vec4f {
 {{ chain(name, source[name]) }}
 #endfor
 #if source.norm or source.branch_norm
-{{ reduction("row_sum", "sum", threads, threads) }}
+{{ reduction("row_sum", "sum", threads, [threads, ceil_div(source.width, 4)] | min, single=true) }}
 #endif
 #endmacro
 
-#macro normalise(name, norm, source, count)
+#macro norm_factor(source, norm, squares)
+inverseSqrt({{ squares }} / {{ source.width }}.0 + {{ norm.epsilon | f32 }})
+{%- endmacro %}
+
+#macro normalise(name, norm, source, count, defers=false)
   #if norm.bias is not none
   let {{ name }}_mean = row_sum(dot({% for j in range(count) %}row{{ j }}{{ " + " if not loop.last }}{% endfor %}, vec4f(1.0)), thread) / {{ source.width }}.0;
   #for j in range(count)
   row{{ j }} -= {{ name }}_mean * inside{{ j }};
   #endfor
   #endif
-  let {{ name }}_squares = row_sum({% for j in range(count) %}dot(row{{ j }}, row{{ j }}){{ " + " if not loop.last }}{% endfor %}, thread);
+  let {{ name }}_squares = {% for j in range(count) %}dot(row{{ j }}, row{{ j }}){{ " + " if not loop.last }}{% endfor %};
+  #if defers
+  row_sum_offer({{ name }}_squares, thread);
+  #else
+  let {{ name }}_factor = {{ norm_factor(source, norm, "row_sum(%s_squares, thread)" % name) }};
+  #endif
   #for j in range(count)
-  row{{ j }} *= inverseSqrt({{ name }}_squares / {{ source.width }}.0 + {{ norm.epsilon | f32 }}) * {{ name }}_gain{{ j }};
+  row{{ j }} *= {{ name }}_gain{{ j }}{{ " * %s_factor" % name if not defers }};
   #if norm.bias is not none
   row{{ j }} += {{ name }}_bias{{ j }} * inside{{ j }};
   #endif
@@ -79,7 +90,7 @@ fn x_quad(row: u32, quad: u32) -> vec4f {
   {{ "row%d = select(vec4f(), %s_quad(row%d), inside%d > vec4f());" % (j, name, j, j) if source[name] }}
 #endmacro
 
-#macro compute_row(source, threads, row, stores_sum)
+#macro compute_row(source, threads, row, stores_sum, defers=false)
 #set count = ceil_div(source.width, 4 * threads)
   // Every load comes before the first barrier, so that their latencies overlap.
   #for j in range(count)
@@ -94,6 +105,7 @@ fn x_quad(row: u32, quad: u32) -> vec4f {
   #endfor
   #endfor
   #endfor
+{{ caller() if caller is defined }}
   #for j in range(count)
 {{ apply("x_chain", source, j) }}
   #endfor
@@ -103,7 +115,7 @@ fn x_quad(row: u32, quad: u32) -> vec4f {
 {{ apply("sum_chain", source, j) }}
   if {{ stores_sum }} { store_sum({{ row }}, thread + {{ j * threads }}u, row{{ j }}); }
   #endfor
-{{ normalise("final", source.norm, source, count) if source.norm }}
+{{ normalise("final", source.norm, source, count, defers) if source.norm }}
   #for j in range(count)
 {{ apply("last_chain", source, j) }}
   #endfor

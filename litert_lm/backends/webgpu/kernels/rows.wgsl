@@ -17,14 +17,12 @@
 #elif operand == "i8"
 var<storage, read_write> output: array<u32>;
 var<storage, read_write> factors: array<vec2f>;
-var<workgroup> staged: array<vec4f, {{ threads // 8 * 9 }}>;
-fn staged_quad(block: u32, quad: u32) -> vec4f { return staged[block * 9u + quad]; }
-{{ int8.packer("pack_word", bits, "staged_quad", source.step) }}
+{{ int8.packer("input", threads // 8, bits, source.step) }}
 
 fn store_bytes(row: u32, quad: u32, value: vec4f, thread: u32) {
-  staged[thread + thread / 8u] = value;
+  input_stage(thread, value);
   workgroupBarrier();
-  let word = pack_word(thread);
+  let word = input_word(thread);
   workgroupBarrier();
   if quad >= {{ padded_quads }}u { return; }
   output[row * {{ padded_quads }}u + quad] = word.bytes;
@@ -33,7 +31,7 @@ fn store_bytes(row: u32, quad: u32, value: vec4f, thread: u32) {
 #else
 var<storage, read_write> output: array<vec2u>;
 var<storage, read_write> factors: array<f32>;
-{{ reduction("row_max", "max", threads, threads) }}
+{{ reduction("row_max", "max", threads, threads, single=true) }}
 
 fn peak_of(quad: vec4f) -> f32 { return max(max(abs(quad.x), abs(quad.y)), max(abs(quad.z), abs(quad.w))); }
 #endif

@@ -13,7 +13,7 @@ var<storage, read_write> results: array<Picked>;
 
 #if filters
 {{ reader("adjusted", vocabulary) }}
-{{ reduction("workgroup_sum", "sum", threads, threads) }}
+{{ reduction("workgroup_sum", "sum", threads, threads, single=true) }}
 var<workgroup> live_chunks: array<u32, CHUNKS>;
 var<workgroup> live_count: atomic<u32>;
 var<workgroup> digit_counts: array<atomic<u32>, 256>;

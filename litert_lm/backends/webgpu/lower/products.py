@@ -46,9 +46,7 @@ def lower(lowering: Lowering, product: Product) -> ProductShape:
     target = Target(0, 0, width, None, chains)
     if (bias := _stacked_bias(product)) is not None:
         target = target._replace(bias=constants.add(bias / np.float32(splits)))
-    makes_blocks = (
-        isinstance(tile, MatvecTile) and tile.column_lanes * tile.depth == GATED_BLOCK_ROWS and width % 32 == 0
-    )
+    makes_blocks = isinstance(tile, MatvecTile) and tile.column_lanes * tile.depth % GATED_BLOCK_ROWS == width % 32 == 0
     if gate and makes_blocks and len(memory) + len(shards[0].planes) + 3 <= lowering.resources.tiler.device.max_buffers:
         target = target._replace(
             packs_for=_packed_for(lowering, gate.result), step=pointwise.int8_step(gate.result, constants)
