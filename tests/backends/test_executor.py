@@ -1,5 +1,6 @@
 """What the WebGPU executor does at a device's limits, and when it fails."""
 
+import collections
 import copy
 import dataclasses
 import functools
@@ -51,6 +52,48 @@ def test_a_table_past_the_binding_limit_is_split(gpu):
     split = WebGpuExecutor(decoder(), OPTIONS, gpu)
     assert sum(d.kernel.name == "embed" for d in split.compiler.step(1, logits=True).program.dispatches) == 2
     assert_equals_cpu(split)
+
+
+def picks_running_ahead(running, depth, pick_at, steps=14):
+    """For two slots, with `depth` steps queued before each read."""
+    running.resize_slots(2)
+    running.forward([Span(1, 0, [5, 6, 7])], logits=False)
+    unread, picked = collections.deque(), []
+    for at in range(steps):
+        running.forward([Span(slot, 3 * slot + at, [PICKED if at else 9]) for slot in range(2)], logits=True)
+        unread.append(running.pick([pick_at(at)] * 2))
+        while len(unread) >= (depth if at < steps - 1 else 1):
+            picked += unread.popleft()()
+    return picked
+
+
+@pytest.mark.parametrize("depth", [1, 2, 3, 4])
+@pytest.mark.parametrize("period", [1, 3, 4, 100])
+def test_steps_that_share_a_submission_pick_as_the_cpu_does(gpu, depth, period):
+    """The settings change every `period` steps."""
+    pretend(gpu, kind="DiscreteGPU")
+    picks = [Pick(temperature=1.0, seed=seed) for seed in range(14)]
+    actual, expected = (
+        picks_running_ahead(running, depth, lambda at: picks[at // period])
+        for running in (WebGpuExecutor(decoder(), OPTIONS, gpu), CpuExecutor(decoder(), OPTIONS))
+    )
+    assert len({token for token, _ in expected}) > 14
+    np.testing.assert_allclose(actual, expected, atol=1e-3)
+
+
+def test_steady_decoding_uploads_nothing_and_submits_two_steps_at_once(gpu):
+    pretend(gpu, kind="DiscreteGPU")
+    calls, submit, write, greedy = collections.Counter(), gpu.submit, gpu.write, Pick()
+    gpu.submit = lambda encoder: calls.update(["submit"]) or submit(encoder)
+    gpu.write = lambda *given: calls.update(["write"]) or write(*given)
+
+    def count(steps):
+        calls.clear()
+        running = WebGpuExecutor(decoder(), OPTIONS, gpu)
+        picks_running_ahead(running, running.max_pending, lambda _: greedy, steps)
+        return calls.copy()
+
+    assert count(26) - count(6) == {"submit": 10}
 
 
 def test_a_long_dispatch_is_folded(gpu):
