@@ -55,6 +55,8 @@ def coded(bits, group=None, scale_type=np.float16, offsets=False):
 
 
 def superblocks(kind):
+    """Many of the scales are subnormal, as in real files."""
+
     def make(rng, rows, columns):
         fields, bits = LAYOUTS[kind].fields, SUPERBLOCK_BITS[kind]
         blocks = rng.integers(0, 256, (rows, columns // SUPERBLOCK * fields.itemsize), np.uint8).view(fields)

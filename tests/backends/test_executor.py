@@ -81,6 +81,19 @@ def test_steps_that_share_a_submission_pick_as_the_cpu_does(gpu, depth, period):
     np.testing.assert_allclose(actual, expected, atol=1e-3)
 
 
+def test_a_second_pick_from_a_held_step_changes_neither(gpu):
+    pretend(gpu, kind="DiscreteGPU")
+
+    def picks(running):
+        unread, pick = [], Pick(temperature=1.0)
+        for at in range(3):
+            running.forward([Span(0, at, [PICKED if at else 9])], logits=True)
+            unread.append(running.pick([pick]))
+        return [read()[0].token for read in [*unread, running.pick([pick])]]
+
+    assert picks(WebGpuExecutor(decoder(), OPTIONS, gpu)) == picks(CpuExecutor(decoder(), OPTIONS))
+
+
 def test_steady_decoding_uploads_nothing_and_submits_two_steps_at_once(gpu):
     pretend(gpu, kind="DiscreteGPU")
     calls, submit, write, greedy = collections.Counter(), gpu.submit, gpu.write, Pick()

@@ -129,8 +129,7 @@ class Device:
 
     def write_through(self, staging: Any, buffer: Any, data: np.ndarray, offset: int) -> None:
         """For many large writes of bytes. With `write`, Dawn would spend most of the time making memory for each."""
-        with self.driver.mapped(self.gpu, staging, write=True) as mapped:
-            mapped[: data.size] = data
+        self.driver.write_staging(self.gpu, staging, data)
         encoder = self.gpu.create_command_encoder()
         encoder.copy_buffer_to_buffer(staging, 0, buffer, offset, data.size)
         self.submit(encoder)()
@@ -153,8 +152,7 @@ class Device:
     def read_staged(self, staging: Any, wait: Callable[[], object]) -> np.ndarray:
         """`wait` comes from the submission that fills it."""
         wait()
-        with self.driver.mapped(self.gpu, staging) as mapped:
-            return mapped.copy()
+        return self.driver.read_staging(self.gpu, staging)
 
     def fence(self) -> Callable[[], object]:
         """Submits pending writes, and returns a call that waits for all work so far."""

@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 _LONGEST_POLL_SECONDS = 0.002
+_NO_RESULT = "It did not return a result, and may have been lost."
 
 
 class Command(NamedTuple):
@@ -93,19 +94,29 @@ class Driver(abc.ABC):
     @abc.abstractmethod
     def _process_events(self, device: Any) -> None: ...
 
-    @contextlib.contextmanager
-    def mapped(self, device: Any, staging: Any, *, write: bool = False) -> Iterator[np.ndarray]:
-        """Its bytes, which last only for the block.
+    def read_staging(self, device: Any, staging: Any) -> np.ndarray:
+        with self._mapped(device, staging, self._lib.WGPUMapMode_Read):
+            return self._view(self._lib.wgpuBufferGetConstMappedRange, staging).copy()
 
-        This polls, ever more seldom. Dawn's blocking wait would deadlock if the device were lost meanwhile.
-        """
+    def write_staging(self, device: Any, staging: Any, data: np.ndarray) -> None:
+        with self._mapped(device, staging, self._lib.WGPUMapMode_Write):
+            self._view(self._lib.wgpuBufferGetMappedRange, staging)[: data.size] = data
+
+    def _view(self, get_range: Callable[..., Any], staging: Any) -> np.ndarray:
+        """Never give it a name: a traceback would keep it past the unmapping, and printing it would then crash."""
+        if not (address := get_range(staging._internal, 0, staging.size)):
+            raise self.api.GPUInternalError(_NO_RESULT)
+        return np.frombuffer(self._ffi.buffer(address, staging.size), np.uint8)
+
+    @contextlib.contextmanager
+    def _mapped(self, device: Any, staging: Any, mode: int) -> Iterator[None]:
+        """Polls, ever more seldom. Dawn's blocking wait would deadlock if the device were lost meanwhile."""
         ffi, lib, began = self._ffi, self._lib, time.perf_counter()
         # Ctrl-C inside a Python callback would be lost, along with the result. An exception's constructor is C code
         # that keeps its arguments.
         outcome = Exception()
         self._callbacks.add(on_mapped := ffi.callback("WGPUBufferMapCallback", outcome.__init__))  # type: ignore[misc]
         callback = [ffi.NULL, lib.WGPUCallbackMode_AllowProcessEvents, on_mapped, ffi.NULL, ffi.NULL]
-        mode = lib.WGPUMapMode_Write if write else lib.WGPUMapMode_Read
         lib.wgpuBufferMapAsync(staging._internal, mode, 0, staging.size, callback)
         self._process_events(device)
         while not outcome.args:
@@ -113,10 +124,9 @@ class Driver(abc.ABC):
             self._process_events(device)
         self._callbacks.remove(on_mapped)
         if outcome.args[0] != lib.WGPUMapAsyncStatus_Success:
-            raise self.api.GPUInternalError("It did not return a result, and may have been lost.")
+            raise self.api.GPUInternalError(_NO_RESULT)
         try:
-            address = lib.wgpuBufferGetMappedRange if write else lib.wgpuBufferGetConstMappedRange
-            yield np.frombuffer(ffi.buffer(address(staging._internal, 0, staging.size), staging.size), np.uint8)
+            yield
         finally:
             lib.wgpuBufferUnmap(staging._internal)
 

@@ -203,7 +203,8 @@ class WebGpuExecutor(Executor):
         steady = self._last.follows and all(map(operator.is_, picks, self._last_picks))
         if not steady:
             submissions.release_held()  # it would see these picks' uploads
-        self._last_picks = tuple(picks)
+        # A second pick from this step has no `advance` before it, so it must not pair with this one.
+        self._last, self._last_picks = self._last._replace(follows=False), tuple(picks)
         submissions.commands += sampler.prepare(picks).commands(rows)
         return submissions.pick(sampler, rows, may_hold=steady and self._pairs_steps and submissions.unread > 1)
 

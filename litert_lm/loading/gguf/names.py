@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from litert_lm.graph import Weight
+from litert_lm.graph.weight import release_pages
 from litert_lm.loading.families.checkpoint import Tensor
 
 _COMMON = {
@@ -74,6 +75,7 @@ def _restore(name: str, tensor: Any, fields: Mapping[str, Any]) -> Iterator[tupl
         # GGML turns neighbouring elements of a head together, and we turn its two halves.
         order = np.arange(_row_count(tensor)).reshape(-1, fields["head_dim"] // 2, 2).swapaxes(1, 2)
         yield name, _rows(tensor, order.ravel())
+        release_pages(tensor.data if isinstance(tensor, Weight) else tensor)  # that was a copy
     elif family in ("gemma3", "qwen3_5") and name.endswith("norm.weight") and "linear_attn" not in name:
         yield name, tensor.astype(np.float64) - 1
     elif name.endswith("A_log"):
