@@ -10,7 +10,7 @@ import pytest
 
 from litert_lm.backends.cpu import CpuExecutor
 from litert_lm.backends.executor import PICKED, ExecutorOptions, Pick, Span
-from litert_lm.backends.webgpu import WebGpuExecutor, compiler, device, executor, tuning
+from litert_lm.backends.webgpu import WebGpuExecutor, compiler, device, executor, tuning, weights
 from litert_lm.backends.webgpu.disk_cache import DiskCache
 from litert_lm.errors import DeviceError, NoAdapterError, OutOfMemoryError
 from litert_lm.graph import Graph, build
@@ -52,6 +52,11 @@ def test_a_table_past_the_binding_limit_is_split(gpu):
     split = WebGpuExecutor(decoder(), OPTIONS, gpu)
     assert sum(d.kernel.name == "embed" for d in split.compiler.step(1, logits=True).program.dispatches) == 2
     assert_equals_cpu(split)
+
+
+def test_weights_go_through_one_staging_buffer_in_many_pieces(device, monkeypatch):
+    monkeypatch.setattr(weights, "_PIECE_BYTES", 1000)
+    assert_equals_cpu(WebGpuExecutor(decoder(), dataclasses.replace(OPTIONS, upload_threads=1), device))
 
 
 def picks_running_ahead(running, depth, pick_at, steps=14):
