@@ -91,7 +91,7 @@ def test_a_second_pick_from_a_held_step_changes_neither(gpu):
 
     def picks(running):
         unread, pick = [], Pick(temperature=1.0)
-        for at in range(3):
+        for at in range(4):
             running.forward([Span(0, at, [PICKED if at else 9])], logits=True)
             unread.append(running.pick([pick]))
         return [read()[0].token for read in [*unread, running.pick([pick])]]
@@ -105,13 +105,14 @@ def test_steady_decoding_uploads_nothing_and_submits_two_steps_at_once(gpu):
     gpu.submit = lambda encoder: calls.update(["submit"]) or submit(encoder)
     gpu.write = lambda *given: calls.update(["write"]) or write(*given)
 
-    def count(steps):
+    def count(steps, depth):
         calls.clear()
         running = WebGpuExecutor(decoder(), OPTIONS, gpu)
-        picks_running_ahead(running, running.max_pending, lambda _: greedy, steps)
+        picks_running_ahead(running, depth, lambda _: greedy, steps)
         return calls.copy()
 
-    assert count(26) - count(6) == {"submit": 10}
+    assert count(26, depth=4) - count(6, depth=4) == {"submit": 10}
+    assert count(26, depth=3) - count(6, depth=3) == {"submit": 20}
 
 
 def test_a_long_dispatch_is_folded(gpu):

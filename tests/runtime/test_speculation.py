@@ -60,6 +60,12 @@ def test_what_cannot_speculate_is_refused(strict_engine, checkpoints, tmp_path):
         strict_engine().create_session(speculative_decoding_config=other)
 
 
+def test_a_request_that_may_speculate_runs_less_far_ahead(strict_engine):
+    engine, adaptive = strict_engine(), lm.SpeculativeDecodingConfig(lm.SpeculativeDecodingMode.ADAPTIVE)
+    decode(prefilled(engine, random_ids(9), speculative_decoding_config=adaptive), 30)
+    assert executor_of(engine).most_unread == 3 < executor_of(engine).max_pending
+
+
 class AlwaysGuesses:
     def has_guess(self, tokens):
         return True
