@@ -9,7 +9,7 @@ _T = TypeVar("_T")
 
 def with_progress(items: Sequence[_T], label: str) -> Iterable[_T]:
     """Shows a bar on a terminal, once the work has taken a second."""
-    if not (sys.stderr and sys.stderr.isatty()):
+    if not (items and sys.stderr and sys.stderr.isatty()):
         return items
     from tqdm import tqdm
 
