@@ -17,7 +17,7 @@ SUPERBLOCK_BITS = {"Q4_K": 4, "Q5_K": 5, "Q6_K": 6}
 
 
 class SuperblockWeight(Weight):
-    """A matrix of a K type as its file has it, because unpacking makes it a third to a half larger.
+    """A matrix of a K type as its file has it, because unpacking makes it at least a third larger.
 
     `data` is [rows, superblocks] of that type's fields, which hold the scales too.
     """

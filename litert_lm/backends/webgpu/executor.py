@@ -206,6 +206,7 @@ class WebGpuExecutor(Executor):
         # A second pick from this step has no `advance` before it, so it must not pair with this one.
         self._last, self._last_picks = self._last._replace(follows=False), tuple(picks)
         submissions.commands += sampler.prepare(picks).commands(rows)
+        # Only a caller that runs four steps ahead gets pairs. The scheduler stays at three where they would hurt.
         return submissions.pick(sampler, rows, may_hold=steady and self._pairs_steps and submissions.unread > 2)
 
     def read_logits(self) -> np.ndarray:

@@ -60,7 +60,7 @@ fn store_{{ name }}(row: u32, quad: u32, value: vec4f) {
 
 // Declares `NAME(value, thread)`: the sum or max over each run of `length` adjacent threads. All threads must call it.
 // It has two levels of about sqrt(length), and so two barriers, whatever the subgroup size is. A kernel that has
-// barriers of its own can call the three stages between those. If `length` is the only run, later threads are left out.
+// barriers of its own can call the three stages between those. With `single`, there is one run, and later threads are left out.
 #macro reduction(name, function, threads, length, single=false)
 #set lanes = [ceil_div((length ** 0.5) | int, 4) * 4, length] | min
 #set runs = 1 if single else ceil_div(threads, length)
