@@ -116,9 +116,6 @@ class Scheduler:
                     depth = 1
                 elif length - request.start + 2 < depth:  # a first token does not wait for many steps to be queued
                     depth = length - request.start + 2
-                # Each wish for drafts drains the queue and fills it again. At three, the GPU also pairs no steps.
-                if request.speculator:
-                    depth = min(depth, 3)
         if prefilling:
             depth = min(depth, 2)
         queues = bool(decoding) and len(pipeline.unread) < depth

@@ -23,7 +23,7 @@ _ALLOWANCE = 0.01  # earned by each plain step: the most that failed drafts cost
 _MOST_SAVED = 4.0
 _MOST_LOST = 8.0  # on one step, whose time may include compiling it or a pause of the reader; less if drafts were right
 _STEPS_TO_TIME = 4
-_STEPS_TO_RECOVER = 4  # from the wish to speculate, which stops the host running ahead even if no draft follows
+_STEPS_TO_RECOVER = 3  # from the wish to speculate, which stops the host running ahead even if no draft follows
 
 
 class Drafter(Protocol):
@@ -102,8 +102,7 @@ class Speculator:
         self._stats = stats
         self._adaptive = adaptive
         self._clock = clock
-        self._observed = 0
-        self._last_time = self._last_gap = 0.0
+        self._last_time = 0.0
         self._unsettled = 0  # steps that are still charged to speculation
         self._plain_seconds = 0.0
         self._plain_steps = 0
@@ -127,19 +126,14 @@ class Speculator:
     def _can_afford(self, drafted: int, accepted: int) -> bool:
         """Keeps account of the time saved against plain steps, as measured on this request."""
         now = self._clock()
-        gap, self._last_time = now - self._last_time, now
-        made, plain = 1 + accepted, (self._plain_seconds or 1e-9) / (self._plain_steps or 1)
+        seconds, started, self._last_time = now - self._last_time, self._last_time > 0, now
         self._unsettled = _STEPS_TO_RECOVER if drafted or self.wanted else max(self._unsettled - 1, 0)
         if self._unsettled:
-            gap = min(gap, (made + _MOST_LOST / made) * plain)
-        # A GPU may deliver two steps at once, so one gap says little.
-        seconds, self._last_gap, self._observed = (gap + self._last_gap) / 2, gap, self._observed + 1
-        if self._unsettled:
-            self._credit += made - seconds / plain
-        elif self._observed > 2:
+            cost = seconds * self._plain_steps / (self._plain_seconds or 1e-9)
+            self._credit += max(1 + accepted - cost, -_MOST_LOST / (1 + accepted))
+        elif started:
             self._plain_seconds += seconds
             self._plain_steps += 1
             self._credit += _ALLOWANCE
         self._credit = min(self._credit, _MOST_SAVED)
-        # Giving up while the queued steps drain would pay for that, and try no draft.
-        return self._plain_steps >= _STEPS_TO_TIME and self._credit >= (-1 if self.wanted and not drafted else 0)
+        return self._plain_steps >= _STEPS_TO_TIME and self._credit >= 0

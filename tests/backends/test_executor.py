@@ -72,11 +72,10 @@ def picks_running_ahead(running, depth, pick_at, steps=14):
     return picked
 
 
-@pytest.mark.parametrize("depth", [1, 2, 3, 4])
-@pytest.mark.parametrize("period", [1, 3, 4, 100])
-def test_steps_that_share_a_submission_pick_as_the_cpu_does(gpu, depth, period):
+@pytest.mark.parametrize("depth", [1, 2, 3])
+@pytest.mark.parametrize("period", [1, 3, 100])
+def test_queued_steps_pick_as_the_cpu_does(gpu, depth, period):
     """The settings change every `period` steps."""
-    pretend(gpu, kind="DiscreteGPU")
     picks = [Pick(temperature=1.0, seed=seed) for seed in range(14)]
     actual, expected = (
         picks_running_ahead(running, depth, lambda at: picks[at // period])
@@ -84,35 +83,6 @@ def test_steps_that_share_a_submission_pick_as_the_cpu_does(gpu, depth, period):
     )
     assert len({token for token, _ in expected}) > 14
     np.testing.assert_allclose(actual, expected, atol=1e-3)
-
-
-def test_a_second_pick_from_a_held_step_changes_neither(gpu):
-    pretend(gpu, kind="DiscreteGPU")
-
-    def picks(running):
-        unread, pick = [], Pick(temperature=1.0)
-        for at in range(4):
-            running.forward([Span(0, at, [PICKED if at else 9])], logits=True)
-            unread.append(running.pick([pick]))
-        return [read()[0].token for read in [*unread, running.pick([pick])]]
-
-    assert picks(WebGpuExecutor(decoder(), OPTIONS, gpu)) == picks(CpuExecutor(decoder(), OPTIONS))
-
-
-def test_steady_decoding_uploads_nothing_and_submits_two_steps_at_once(gpu):
-    pretend(gpu, kind="DiscreteGPU")
-    calls, submit, write, greedy = collections.Counter(), gpu.submit, gpu.write, Pick()
-    gpu.submit = lambda encoder: calls.update(["submit"]) or submit(encoder)
-    gpu.write = lambda *given: calls.update(["write"]) or write(*given)
-
-    def count(steps, depth):
-        calls.clear()
-        running = WebGpuExecutor(decoder(), OPTIONS, gpu)
-        picks_running_ahead(running, depth, lambda _: greedy, steps)
-        return calls.copy()
-
-    assert count(26, depth=4) - count(6, depth=4) == {"submit": 10}
-    assert count(26, depth=3) - count(6, depth=3) == {"submit": 20}
 
 
 def test_a_long_dispatch_is_folded(gpu):

@@ -51,7 +51,7 @@ def test_a_failed_readback_is_an_error_and_the_next_request_works(engine, monkey
 def test_a_slow_readback_holds_up_no_cancel(engine, monkeypatch):
     session, gpu = prefilled(engine, PROMPT), executor_of(engine).device
     submit_and_read = gpu.submit_and_read
-    engine._runtime.scheduler.pipeline.depth = 4  # as on a hardware GPU
+    engine._runtime.scheduler.pipeline.depth = 3  # as on a hardware GPU
 
     def slow(*arguments):
         gpu.submit_and_read = submit_and_read  # steps queued behind this one would cancel the next reply

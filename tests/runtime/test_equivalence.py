@@ -123,7 +123,6 @@ def test_mixed_sessions_on_the_gpu_equal_cold_runs(checkpoints, model):
         prefill_batch_sizes={16},
     )
     with lm.Engine(settings) as engine:
-        scheduler = engine._runtime.scheduler
-        if model != "lfm2":  # a software adapter would not run ahead by itself
-            scheduler.pipeline.depth, scheduler.executor._pairs_steps = 4, True
+        pipeline = engine._runtime.scheduler.pipeline
+        pipeline.depth = 1 if model == "lfm2" else 3  # a software adapter would not run ahead by itself
         play(engine, model, 60, modes_for(model))

@@ -60,12 +60,6 @@ def test_what_cannot_speculate_is_refused(strict_engine, checkpoints, tmp_path):
         strict_engine().create_session(speculative_decoding_config=other)
 
 
-def test_a_request_that_may_speculate_runs_less_far_ahead(strict_engine):
-    engine, adaptive = strict_engine(), lm.SpeculativeDecodingConfig(lm.SpeculativeDecodingMode.ADAPTIVE)
-    decode(prefilled(engine, random_ids(9), speculative_decoding_config=adaptive), 30)
-    assert executor_of(engine).most_unread == 3 < executor_of(engine).max_pending
-
-
 class AlwaysGuesses:
     def has_guess(self, tokens):
         return True
@@ -91,15 +85,3 @@ def test_adaptive_costs_little_when_drafts_fail(verify_seconds):
 def test_adaptive_speculates_when_it_pays_and_comes_back_after_a_bad_stretch():
     assert adaptive_seconds(lambda _: 5, 2) < 0.35
     assert adaptive_seconds(lambda made: 0 if made < 1000 else 5, 2) < 0.71
-
-
-@pytest.mark.parametrize("gaps", [(2, 0), (0, 2)])
-def test_adaptive_keeps_its_wish_while_steps_that_arrive_in_pairs_drain(gaps):
-    """Drafts can be checked only once the four queued steps have been read."""
-    now, wishes = 1.0, []
-    speculator = Speculator(AlwaysGuesses(), 7, SpeculationStats(), adaptive=True, clock=lambda: now)
-    for gap in gaps * 10:
-        now += gap
-        speculator.observe([], 0, 0)
-        wishes.append(speculator.wanted)
-    assert all(wishes[-8:])

@@ -2,19 +2,18 @@
 
 import functools
 import logging
-import operator
 import struct
 import traceback
 from collections.abc import Callable, Sequence
-from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
-from litert_lm.backends.executor import PICKED, Executor, ExecutorOptions, PendingPicks, Pick, Span
+from litert_lm.backends.executor import PICKED, Executor, ExecutorOptions, PendingPicks, Pick, Picked, Span
 from litert_lm.backends.webgpu.compiler import Compiler, Step
 from litert_lm.backends.webgpu.device import Device, open_device
+from litert_lm.backends.webgpu.driver import Command
 from litert_lm.backends.webgpu.patterns import token_tables
-from litert_lm.backends.webgpu.submissions import Submissions
 from litert_lm.errors import OutOfMemoryError
 from litert_lm.graph import Graph, Weight
 from litert_lm.graph.pool import Pool
@@ -25,22 +24,12 @@ _ROW = struct.Struct("IIII")
 _MAX_LOGIT_BYTES = 2**27
 _PIECES_WHEN_IDLE = 3
 _LARGE_TABLE_BYTES = 2**28
-_MAX_PAIRED_BYTES = 2**30  # of weights. With more, a step is too long for the gap after its submission to matter
 # A submission cannot be interrupted, and a long one trips the system's watchdog. These last tens of milliseconds.
 _SUBMISSION_OPERATIONS = {"DiscreteGPU": 1e11, "CPU": float("inf")}
 _SHORT_SUBMISSION_OPERATIONS = 2e10
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
-
-
-class _LastStep(NamedTuple):
-    """The last one, if it had logits."""
-
-    step: Step
-    rows: int
-    spans: Sequence[Span]
-    follows: bool  # the one before it
 
 
 def _typed_errors(
@@ -72,8 +61,11 @@ class WebGpuExecutor(Executor):
         super().__init__(graph, options)
         self.device = device or open_device(options.adapter_name)
         self.device_info = self.device.info
+        self._unsubmitted: list[Command] = []
+        self._last_logits: tuple[Step, int] | None = None
+        self._unread = 0  # picks
+        self._spare_staging: dict[int, Any] = {}  # by size
         self._waits = options.wait_after_submit or options.short_submissions
-        self._forget_steps()
         capabilities = self.device.capabilities
 
         # A large table of which a step reads one row can stay in the file. That stops the host from running ahead, so
@@ -92,19 +84,10 @@ class WebGpuExecutor(Executor):
         counts, logit_bytes = self.compiler.row_counts, min(_MAX_LOGIT_BYTES, capabilities.max_buffer_bytes)
         self.max_rows = counts[-1]
         self.max_logit_rows = max(rows for rows in counts if rows == 1 or 4 * rows * graph.output.size <= logit_bytes)
-        weight_bytes = sum(weight.nbytes for weight in graph.weights if weight not in tables)
-        self._pairs_steps = capabilities.kind == "DiscreteGPU" and weight_bytes <= _MAX_PAIRED_BYTES
-        runs_ahead = not (self._waits or self._host_tables or capabilities.kind == "CPU")
-        self.max_pending = 1 if not runs_ahead else 4 if self._pairs_steps else 3
+        self.max_pending = 1 if self._waits or self._host_tables or capabilities.kind == "CPU" else 3
         self._submission_operations = _SUBMISSION_OPERATIONS.get(capabilities.kind, _SHORT_SUBMISSION_OPERATIONS)
         if options.short_submissions:
             self._submission_operations = _SHORT_SUBMISSION_OPERATIONS / 4
-
-    def _forget_steps(self) -> None:
-        self._submissions = Submissions(self.device, waits=self._waits)
-        self._last: _LastStep | None = None
-        self._last_picks: Sequence[Pick] = ()
-        self._spare_staging: dict[int, Any] = {}  # by size
 
     def _load(self, host_tables: frozenset[Weight]) -> None:
         self._host_tables = host_tables
@@ -140,89 +123,82 @@ class WebGpuExecutor(Executor):
     def forward(
         self, spans: Sequence[Span], *, logits: bool, variant: Graph | None = None, activations: bool = False
     ) -> None:
-        rows, end = sum(len(span.tokens) for span in spans), max(span.start + len(span.tokens) for span in spans)
-        given, submissions = spans[0].embeddings is not None, self._submissions
-        step = self.compiler.step(
-            rows, logits=logits, end=end, spans=len(spans), given=given, variant=variant, activations=activations
-        )
-        follows = self._follows_last_step(spans, step)
-        self._last = _LastStep(step, rows, spans, follows) if logits else None
-        if submissions.commands or not follows:
-            submissions.flush()
-        if follows and step.sampler:
-            submissions.commands += step.sampler.advance().commands(rows)
-        else:
-            self._upload_rows(spans, step)
-
-        commands, done = step.program.commands(rows), 0
-        # An idle GPU starts on the first part of a step while the host encodes the rest.
-        least_pieces = 1 if submissions.unread or self._waits else _PIECES_WHEN_IDLE
-        for cut in step.program.cuts(self._submission_operations / rows, end, least_pieces):
-            submissions.commands += commands[done:cut]
-            submissions.flush()
-            done = cut
-        submissions.commands += commands[done:]
-        if not logits:  # else a pick that follows goes in the same submission
-            submissions.flush()
-
-    def _upload_rows(self, spans: Sequence[Span], step: Step) -> None:
-        self._weights.finish_uploads()
+        self._submit()  # it would see this step's uploads
+        rows = end = 0
         for slot, start, tokens, _, _ in spans:
+            rows, end = rows + len(tokens), max(end, start + len(tokens))
             skipped = int(tokens[0] == PICKED)
             if skipped < len(tokens):
                 at = 4 * (slot * self.slots.history_stride + start + skipped)
                 self.device.write(self.slots.history.buffer, np.array(tokens[skipped:], np.int32), at)
+        given = spans[0].embeddings is not None
+        step = self.compiler.step(
+            rows, logits=logits, end=end, spans=len(spans), given=given, variant=variant, activations=activations
+        )
+        self._weights.finish_uploads()
         self.device.write(self.compiler.resources.step_rows.buffer, b"".join(map(_describe_rows, spans)))
-        if spans[0].embeddings is not None:
+        if given:
             embeddings = [span.embeddings for span in spans if span.embeddings is not None]
             self.device.write(step.embeddings, np.concatenate(embeddings, dtype=np.float32))
         for weight, buffer in step.gathered.items():
             ids = np.concatenate([span.tokens for span in spans]).clip(0, weight.rows - 1)
             self.device.write(buffer, np.ascontiguousarray(weight.take(ids).to_float32()))
 
-    def _follows_last_step(self, spans: Sequence[Span], step: Step) -> bool:
-        """Whether each row only takes the token picked for it, so that the GPU has all that the step needs."""
-        last = self._last
-        return (
-            last is not None
-            and last.step is step
-            and not (step.embeddings or step.gathered)
-            and len(spans) == len(last.spans) == last.rows
-            and all(
-                (span.slot, span.start, *span.tokens) == (before.slot, before.start + 1, PICKED)
-                and span.visible is before.visible is None
-                for span, before in zip(spans, last.spans, strict=True)
-            )
-        )
+        commands, done = step.program.commands(rows), 0
+        # An idle GPU starts on the first part of a step while the host encodes the rest.
+        least_pieces = 1 if self._unread or self._waits else _PIECES_WHEN_IDLE
+        for cut in step.program.cuts(self._submission_operations / rows, end, least_pieces):
+            self._unsubmitted, done = commands[done:cut], cut
+            self._submit()
+        # A pick that follows goes in the same submission.
+        self._unsubmitted = commands[done:]
+        if logits:
+            self._last_logits = step, rows
+        else:
+            self._submit()
+
+    def _submit(self) -> None:
+        commands, self._unsubmitted = self._unsubmitted, []
+        if commands:
+            self.device.submit(self.device.encode(commands))
+            if self._waits:
+                self.device.fence()()
 
     @_typed_errors
     def pick(self, picks: Sequence[Pick]) -> PendingPicks:
-        assert self._last
-        sampler, rows, submissions = self._last.step.sampler, self._last.rows, self._submissions
+        assert self._last_logits
+        step, rows = self._last_logits
+        sampler = step.sampler
         assert sampler and len(picks) == rows
-        steady = self._last.follows and all(map(operator.is_, picks, self._last_picks))
-        if not steady:
-            submissions.release_held()  # it would see these picks' uploads
-        # A second pick from this step has no `advance` before it, so it must not pair with this one.
-        self._last, self._last_picks = self._last._replace(follows=False), tuple(picks)
-        submissions.commands += sampler.prepare(picks).commands(rows)
-        # Only a caller that runs four steps ahead gets pairs. The scheduler stays at three where they would hurt.
-        return submissions.pick(sampler, rows, may_hold=steady and self._pairs_steps and submissions.unread > 2)
+        commands, self._unsubmitted = self._unsubmitted + sampler.prepare(picks).commands(rows), []
+        staging = sampler.staging.pop() if sampler.staging else self.device.staging_buffer(sampler.results.size)
+        read = self.device.submit_and_read(self.device.encode(commands), sampler.results, staging)
+        self._unread += 1
+
+        def result() -> list[Picked]:
+            self._unread -= 1
+            with self.device.typed_errors():
+                self._submit()  # so that the GPU has work while the host waits
+                picked = sampler.parse(read(), rows)
+            sampler.staging.append(staging)
+            return picked
+
+        return result
 
     def read_logits(self) -> np.ndarray:
         return self.request_logits()()
 
     @_typed_errors
     def request_logits(self, pools: Sequence[Pool] = ()) -> Callable[[], np.ndarray]:
-        assert self._last
-        step, rows, _, _ = self._last
+        assert self._last_logits
+        step, rows = self._last_logits
         commands, buffer = step.pooler.prepare(pools) if pools else ([], step.logits)
-        self._submissions.commands += commands
+        self._unsubmitted = self._unsubmitted + commands
         return self._request(buffer, len(pools) or rows, self.graph.output.size)
 
     def read_activations(self) -> np.ndarray:
-        assert self._last and self.graph.activations
-        step, rows, _, _ = self._last
+        assert self._last_logits and self.graph.activations
+        step, rows = self._last_logits
         return self._request(step.activations, rows, self.graph.activations.size)()
 
     @_typed_errors
@@ -230,7 +206,8 @@ class WebGpuExecutor(Executor):
         # Sizes go up in powers of two, so that the next step can mostly use the same staging buffer.
         nbytes = min(buffer.size, 1 << (4 * rows * size - 1).bit_length())
         staging = self._spare_staging.pop(nbytes, None) or self.device.staging_buffer(nbytes)
-        read = self._submissions.flush_and_read(buffer, staging)
+        commands, self._unsubmitted = self._unsubmitted, []
+        read = self.device.submit_and_read(self.device.encode(commands), buffer, staging)
 
         def result() -> np.ndarray:
             with self.device.typed_errors():
@@ -242,19 +219,18 @@ class WebGpuExecutor(Executor):
 
     @_typed_errors
     def resize_slots(self, count: int) -> None:
-        self._submissions.flush()
-        self._last = None  # its rows may be cleared
+        self._submit()
         self.compiler.resize_slots(count)
         self.slot_count = count
 
     @_typed_errors
     def copy_slot(self, source: int, target: int, length: int) -> None:
-        self._submissions.flush()
+        self._submit()
         self.slots.copy(source, target, length)
 
     @_typed_errors
     def clear_slot(self, slot: int) -> None:
-        self._submissions.flush()
+        self._submit()
         self.slots.clear(slot)
 
     def can_resume(self, start: int, high_water: int) -> bool:
@@ -267,15 +243,15 @@ class WebGpuExecutor(Executor):
     @_typed_errors
     def wait(self) -> None:
         self._weights.finish_uploads()
-        self._submissions.flush()
+        self._submit()
         self.device.fence()()
 
     @_typed_errors
     def reset(self) -> None:
-        self._forget_steps()
+        self._unsubmitted, self._last_logits, self._unread = [], None, 0
         self.slot_count = self.slots.count
         self.compiler.reset()
 
     def close(self) -> None:
-        self._forget_steps()
+        self._unsubmitted, self._last_logits, self._spare_staging = [], None, {}
         self.compiler.close()

@@ -1,7 +1,7 @@
 """Token choice on the GPU: see kernels/sample.wgsl."""
 
 import struct
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -36,10 +36,10 @@ class Sampler:
             "history": resources.slots.history,
             "logits": Storage(logits),
             "picks": Storage(self._device.buffer(rows * _PICK.size)),
-            "results": Storage(self._device.buffer(2 * rows * _PICKED.size)),  # see advance.wgsl
+            "results": Storage(self._device.buffer(rows * _PICKED.size)),
         }
         self.results = self._storage["results"].buffer
-        self.programs: dict[Hashable, Program] = {}
+        self.programs: dict[tuple[bool, bool, bool], Program] = {}
         self.staging: list[Any] = []  # free buffers to read results through
         self._uploaded = b""
         self._masks: dict[int, np.ndarray] = {}
@@ -66,12 +66,6 @@ class Sampler:
                 )
                 self._masks[row] = pick.mask
         return self.programs[key]
-
-    def advance(self) -> Program:
-        if "advance" not in self.programs:
-            dispatch = Dispatch("advance", self._resources.kernel("advance", rows=self._rows), self._storage, (1, 1))
-            self.programs["advance"] = Program(self._arena, [dispatch], self._rows)
-        return self.programs["advance"]
 
     def forget_uploads(self) -> None:
         self._uploaded, self._masks = b"", {}
@@ -115,6 +109,6 @@ class Sampler:
             stage("sample_pick", THREADS, 1, history_stride=self._history_stride, filters=filters),
         ]
 
-    def parse(self, results: np.ndarray, rows: int, *, put_aside: bool) -> list[Picked]:
-        data = results[put_aside * self._rows * _PICKED.size :][: rows * _PICKED.size]
-        return [Picked(*fields) for fields in _PICKED.iter_unpack(data.tobytes())]
+    @staticmethod
+    def parse(results: np.ndarray, rows: int) -> list[Picked]:
+        return [Picked(*fields) for fields in _PICKED.iter_unpack(results[: rows * _PICKED.size].tobytes())]

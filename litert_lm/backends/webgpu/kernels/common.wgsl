@@ -110,9 +110,9 @@ fn {{ name }}_quad(x: vec4f) -> vec4f { return vec4f({{ name }}(x.x), {{ name }}
 
 // What the host says about each row of the step. `sight` is 0 for plain causal attention. Its low half is how many later
 // positions the row sees; its high half how many up to its own, or 0 for all.
-#macro step_rows(writable=false)
+#macro step_rows()
 struct Row { slot: u32, position: u32, rows_left_in_span: u32, sight: u32 }
-var<{{ "storage, read_write" if writable else "uniform" }}> step_rows: array<Row, {{ MAX_ROWS }}>;
+var<uniform> step_rows: array<Row, {{ MAX_ROWS }}>;
 #endmacro
 
 // `sum + dot(a, b)` as four fused multiply-adds; `dot` would cost a fifth instruction.
