@@ -85,6 +85,42 @@ def test_queued_steps_pick_as_the_cpu_does(gpu, depth, period):
     np.testing.assert_allclose(actual, expected, atol=1e-3)
 
 
+def test_a_step_that_cannot_be_queued_is_encoded_while_the_one_before_it_runs(gpu):
+    running, encoded, encode = WebGpuExecutor(decoder(), OPTIONS, gpu), [], gpu.encode
+    gpu.encode = lambda commands: encoded.append(len(commands)) or encode(commands)
+    was_late = []
+    for at in range(4):
+        encoded.clear()
+        running.forward([Span(0, at, [9])], logits=True)
+        pending = running.pick([Pick()])
+        was_late.append(sum(encoded) > running.dispatch_count(1, logits=True))
+        pending()
+    assert was_late == [True, True, False, False]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda running: running.resize_slots(3),
+        lambda running: running.copy_slot(1, 0, 3),
+        lambda running: running.forward([Span(1, 3, [1, 2])], logits=False),
+        lambda running: running.forward([Span(1, 3, [1])], logits=True),
+    ],
+)
+def test_a_step_that_was_encoded_early_sees_what_came_after(gpu, change):
+    def logits(running):
+        running.resize_slots(2)
+        running.forward([Span(1, 0, [5, 6, 7])], logits=False)
+        for at in range(6):
+            if at == 3:
+                change(running)
+            running.forward([Span(0, at, [9 + at])], logits=True)
+            yield running.read_logits()
+
+    actual, expected = logits(WebGpuExecutor(decoder(), OPTIONS, gpu)), logits(CpuExecutor(decoder(), OPTIONS))
+    np.testing.assert_allclose(list(actual), list(expected), atol=1e-4)
+
+
 def test_a_long_dispatch_is_folded(gpu):
     """Each of 70,001 norms is a workgroup."""
     x = build.given((70_001, 2))

@@ -8,7 +8,7 @@ import time
 import pytest
 
 from litert_lm.backends.executor import Span
-from litert_lm.backends.webgpu import WebGpuExecutor, device, executor, weights
+from litert_lm.backends.webgpu import WebGpuExecutor, device, submissions, weights
 from tests.backends.test_executor import OPTIONS, assert_equals_cpu, decoder
 
 
@@ -41,10 +41,10 @@ def test_waiting_after_each_submission(gpu):
 
 def test_a_step_with_much_work_is_cut_and_short_submissions_cut_it_sooner(gpu, monkeypatch):
     work = 4 * 2 * 64 * 32  # rows, times the operations of the projections
-    monkeypatch.setattr(executor, "_SHORT_SUBMISSION_OPERATIONS", 1.5 * work)
+    monkeypatch.setattr(submissions, "_SHORT_OPERATIONS", 1.5 * work)
     assert calls_in_a_step(gpu) == (["submit"], 3)
     assert calls_in_a_step(gpu, short_submissions=True) == (["submit", "wait"] * 3, 1)
-    monkeypatch.setattr(executor, "_SHORT_SUBMISSION_OPERATIONS", 0.75 * work)
+    monkeypatch.setattr(submissions, "_SHORT_OPERATIONS", 0.75 * work)
     assert calls_in_a_step(gpu) == (["submit"] * 2, 3)
 
 

@@ -14,6 +14,7 @@ from litert_lm.backends.webgpu.compiler import Compiler, Step
 from litert_lm.backends.webgpu.device import Device, open_device
 from litert_lm.backends.webgpu.driver import Command
 from litert_lm.backends.webgpu.patterns import token_tables
+from litert_lm.backends.webgpu.submissions import Submissions
 from litert_lm.errors import OutOfMemoryError
 from litert_lm.graph import Graph, Weight
 from litert_lm.graph.pool import Pool
@@ -22,11 +23,7 @@ logger = logging.getLogger(__name__)
 
 _ROW = struct.Struct("IIII")
 _MAX_LOGIT_BYTES = 2**27
-_PIECES_WHEN_IDLE = 3
 _LARGE_TABLE_BYTES = 2**28
-# A submission cannot be interrupted, and a long one trips the system's watchdog. These last tens of milliseconds.
-_SUBMISSION_OPERATIONS = {"DiscreteGPU": 1e11, "CPU": float("inf")}
-_SHORT_SUBMISSION_OPERATIONS = 2e10
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -61,11 +58,8 @@ class WebGpuExecutor(Executor):
         super().__init__(graph, options)
         self.device = device or open_device(options.adapter_name)
         self.device_info = self.device.info
-        self._unsubmitted: list[Command] = []
-        self._last_logits: tuple[Step, int] | None = None
-        self._unread = 0  # picks
-        self._spare_staging: dict[int, Any] = {}  # by size
-        self._waits = options.wait_after_submit or options.short_submissions
+        self._submissions = Submissions(self.device, options)
+        self._forget_steps()
         capabilities = self.device.capabilities
 
         # A large table of which a step reads one row can stay in the file. That stops the host from running ahead, so
@@ -84,10 +78,12 @@ class WebGpuExecutor(Executor):
         counts, logit_bytes = self.compiler.row_counts, min(_MAX_LOGIT_BYTES, capabilities.max_buffer_bytes)
         self.max_rows = counts[-1]
         self.max_logit_rows = max(rows for rows in counts if rows == 1 or 4 * rows * graph.output.size <= logit_bytes)
-        self.max_pending = 1 if self._waits or self._host_tables or capabilities.kind == "CPU" else 3
-        self._submission_operations = _SUBMISSION_OPERATIONS.get(capabilities.kind, _SHORT_SUBMISSION_OPERATIONS)
-        if options.short_submissions:
-            self._submission_operations = _SHORT_SUBMISSION_OPERATIONS / 4
+        self.max_pending = 1 if self._submissions.waits or self._host_tables or capabilities.kind == "CPU" else 3
+
+    def _forget_steps(self) -> None:
+        self._submissions.reset()
+        self._last_logits: tuple[Step, int] | None = None
+        self._spare_staging: dict[int, Any] = {}  # by size
 
     def _load(self, host_tables: frozenset[Weight]) -> None:
         self._host_tables = host_tables
@@ -123,7 +119,7 @@ class WebGpuExecutor(Executor):
     def forward(
         self, spans: Sequence[Span], *, logits: bool, variant: Graph | None = None, activations: bool = False
     ) -> None:
-        self._submit()  # it would see this step's uploads
+        self._submissions.flush()  # it would see this step's uploads
         rows = end = 0
         for slot, start, tokens, _, _ in spans:
             rows, end = rows + len(tokens), max(end, start + len(tokens))
@@ -144,25 +140,11 @@ class WebGpuExecutor(Executor):
             ids = np.concatenate([span.tokens for span in spans]).clip(0, weight.rows - 1)
             self.device.write(buffer, np.ascontiguousarray(weight.take(ids).to_float32()))
 
-        commands, done = step.program.commands(rows), 0
-        # An idle GPU starts on the first part of a step while the host encodes the rest.
-        least_pieces = 1 if self._unread or self._waits else _PIECES_WHEN_IDLE
-        for cut in step.program.cuts(self._submission_operations / rows, end, least_pieces):
-            self._unsubmitted, done = commands[done:cut], cut
-            self._submit()
-        # A pick that follows goes in the same submission.
-        self._unsubmitted = commands[done:]
+        self._submissions.add_step(step.program, rows, end)
         if logits:
             self._last_logits = step, rows
         else:
-            self._submit()
-
-    def _submit(self) -> None:
-        commands, self._unsubmitted = self._unsubmitted, []
-        if commands:
-            self.device.submit(self.device.encode(commands))
-            if self._waits:
-                self.device.fence()()
+            self._submissions.flush()
 
     @_typed_errors
     def pick(self, picks: Sequence[Pick]) -> PendingPicks:
@@ -170,16 +152,12 @@ class WebGpuExecutor(Executor):
         step, rows = self._last_logits
         sampler = step.sampler
         assert sampler and len(picks) == rows
-        commands, self._unsubmitted = self._unsubmitted + sampler.prepare(picks).commands(rows), []
+        commands = sampler.prepare(picks).commands(rows)
         staging = sampler.staging.pop() if sampler.staging else self.device.staging_buffer(sampler.results.size)
-        read = self.device.submit_and_read(self.device.encode(commands), sampler.results, staging)
-        self._unread += 1
+        read = self._submissions.read(commands, sampler.results, staging)
 
         def result() -> list[Picked]:
-            self._unread -= 1
-            with self.device.typed_errors():
-                self._submit()  # so that the GPU has work while the host waits
-                picked = sampler.parse(read(), rows)
+            picked = sampler.parse(read(), rows)
             sampler.staging.append(staging)
             return picked
 
@@ -193,8 +171,7 @@ class WebGpuExecutor(Executor):
         assert self._last_logits
         step, rows = self._last_logits
         commands, buffer = step.pooler.prepare(pools) if pools else ([], step.logits)
-        self._unsubmitted = self._unsubmitted + commands
-        return self._request(buffer, len(pools) or rows, self.graph.output.size)
+        return self._request(buffer, len(pools) or rows, self.graph.output.size, commands)
 
     def read_activations(self) -> np.ndarray:
         assert self._last_logits and self.graph.activations
@@ -202,16 +179,14 @@ class WebGpuExecutor(Executor):
         return self._request(step.activations, rows, self.graph.activations.size)()
 
     @_typed_errors
-    def _request(self, buffer: Any, rows: int, size: int) -> Callable[[], np.ndarray]:
+    def _request(self, buffer: Any, rows: int, size: int, commands: Sequence[Command] = ()) -> Callable[[], np.ndarray]:
         # Sizes go up in powers of two, so that the next step can mostly use the same staging buffer.
         nbytes = min(buffer.size, 1 << (4 * rows * size - 1).bit_length())
         staging = self._spare_staging.pop(nbytes, None) or self.device.staging_buffer(nbytes)
-        commands, self._unsubmitted = self._unsubmitted, []
-        read = self.device.submit_and_read(self.device.encode(commands), buffer, staging)
+        read = self._submissions.read(commands, buffer, staging)
 
         def result() -> np.ndarray:
-            with self.device.typed_errors():
-                values = read().view(np.float32)[: rows * size].reshape(rows, size)
+            values = read().view(np.float32)[: rows * size].reshape(rows, size)
             self._spare_staging = {nbytes: staging}
             return values
 
@@ -219,18 +194,19 @@ class WebGpuExecutor(Executor):
 
     @_typed_errors
     def resize_slots(self, count: int) -> None:
-        self._submit()
+        self._submissions.flush()
+        self._submissions.forget_last_step()
         self.compiler.resize_slots(count)
         self.slot_count = count
 
     @_typed_errors
     def copy_slot(self, source: int, target: int, length: int) -> None:
-        self._submit()
+        self._submissions.flush()
         self.slots.copy(source, target, length)
 
     @_typed_errors
     def clear_slot(self, slot: int) -> None:
-        self._submit()
+        self._submissions.flush()
         self.slots.clear(slot)
 
     def can_resume(self, start: int, high_water: int) -> bool:
@@ -238,20 +214,21 @@ class WebGpuExecutor(Executor):
 
     def forget(self, variant: Graph) -> None:
         self.wait()
+        self._submissions.forget_last_step()
         self.compiler.forget(variant)
 
     @_typed_errors
     def wait(self) -> None:
         self._weights.finish_uploads()
-        self._submit()
+        self._submissions.flush()
         self.device.fence()()
 
     @_typed_errors
     def reset(self) -> None:
-        self._unsubmitted, self._last_logits, self._unread = [], None, 0
+        self._forget_steps()
         self.slot_count = self.slots.count
         self.compiler.reset()
 
     def close(self) -> None:
-        self._unsubmitted, self._last_logits, self._spare_staging = [], None, {}
+        self._forget_steps()
         self.compiler.close()
