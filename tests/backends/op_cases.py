@@ -230,6 +230,13 @@ def reductions(rng, x):
     return build.add(build.matmul(scores, extremes), build.mean(a))
 
 
+def long_reductions(rng, x):
+    rows = build.reshape(x, (3, x.size // 3))
+    along_rows = [build.mean(build.mul(rows, rows)), *(build.reduce(each, rows) for each in ("max", "min"))]
+    along_columns = build.mean(build.reshape(x, (x.size // 3, 3)), 0)
+    return build.concat([*along_rows, build.reshape(along_columns, (3, 1)), build.softmax(rows)], 1)
+
+
 def many_inputs(rng, x):
     """More operands than a kernel has buffers."""
     parts = [build.rms_norm(x, gain(rng, x.size), 1e-6) for _ in range(11)]
@@ -329,6 +336,7 @@ CASES = [
     Case("binary", 9, binary_functions),
     Case("movement", 30, movement, (1, 6)),
     Case("reductions", 30, reductions),
+    *(Case(f"reductions-of-{length}", 3 * length, long_reductions) for length in (128, 421, 2051)),
     Case("many-inputs", 5, many_inputs),
     Case("scans", 41, scans, (2, 1, 70, 11, 1)),
     Case("recurrence", 5, recurrence, (1, 1, 1, 1)),

@@ -46,6 +46,9 @@ def random_graph(rng):
             return build.layer_norm(x, gain(rng, width), gain(rng, width), 1e-2)
         return build.rms_norm(x, gain(rng, width), 1e-2)
 
+    def centre(x):
+        return build.binary("sub", x, build.mean(x) if rng.random() < 0.5 else build.reduce("max", x))
+
     def bend(x):
         return build.unary(one_of(rng, ["tanh", "silu", "gelu"]), build.add(x, 0.5))
 
@@ -93,7 +96,7 @@ def random_graph(rng):
     x = build.embed(usual_format(rng, 50, one_of(rng, _WIDTHS[:-1])), build.token())
     earlier = [x := maybe(lambda x: build.mul(x, 4.0))(x)]
     for _ in range(rng.integers(1, 3)):
-        earlier.append(entry := maybe(bend, norm, norm, bend)(x))
+        earlier.append(entry := maybe(bend, norm, centre, norm, bend)(x))
         inner = one_of(rng, [feed_forward, feed_forward, attention, attention, vectors, lookup, recurrence])(entry)
         earlier.append(branch := maybe(bend, norm)(linear(inner, x.size)))
         earlier.append(x := maybe(bend)(build.add(x, branch)))

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 # Of a kernel's eight buffers, two are the constants and the output.
 _MAX_INPUTS = 6
 _MAX_DEPTH = 24
+_LONG_RUN = 128  # elements: four for each thread of the smallest workgroup
 
 # These cost nothing, so they are fused into every user. The others are fused only where each element is used once.
 _FREE = ops.Constant | ops.Token | ops.Position | ops.StateRead | ops.Broadcast | ops.Transpose | ops.Slice
@@ -71,6 +72,22 @@ def _index(shape: ops.Shape, strides: Sequence[int]) -> str:
     )
 
 
+class Run(NamedTuple):
+    """Adjacent elements that a workgroup reduces to one."""
+
+    function: str
+    length: int
+
+
+def _long_run(value: Value) -> Run | None:
+    """If the value is a reduction that would leave one thread waiting for each of many loads in turn."""
+    op = value.op
+    if not (isinstance(op, ops.Reduce) and op.function in ("sum", "max") and value.dtype is DType.F32):
+        return None
+    length, *inner = value.inputs[0].shape[op.axis :]
+    return Run(op.function, length) if length >= _LONG_RUN and math.prod(inner) == 1 else None
+
+
 class _Map:
     """Builds one dispatch of map.wgsl."""
 
@@ -84,19 +101,26 @@ class _Map:
 
     def emit(self, value: Value, output: Storage | Scratch) -> None:
         label = "copy" if value in self._lowering.views else type(value.op).__name__.lower()
-        self._define(value, self._load(value) if value in self._lowering.views else self._body(value, 0, False))
-        threads = min(THREADS, ceil_div(value.size, 32) * 32)
+        run = None if value in self._lowering.views else _long_run(value)
+        if run:
+            self._operand(operands(value)[0], 0, False)
+            threads, groups = min(THREADS, run.length // _LONG_RUN * 32), value.size
+        else:
+            self._define(value, self._load(value) if value in self._lowering.views else self._body(value, 0, False))
+            threads = min(THREADS, ceil_div(value.size, 32) * 32)
+            groups = ceil_div(value.size, threads)
         program = self._lowering.resources.kernel(
             "map",
             inputs=tuple(self._inputs.values()),
             functions=tuple(self._functions),
             size=value.size,
             threads=threads,
+            run=run,
             by_slot=isinstance(output, Storage),
         )
         memory = {name: memory for memory, (name, _) in self._inputs.items()}
         memory |= {"step_rows": self._lowering.resources.step_rows, "constants": self._constants, "output": output}
-        self._lowering.emit(Dispatch(f"{label} {value.size}", program, memory, fold(ceil_div(value.size, threads))))
+        self._lowering.emit(Dispatch(f"{label} {value.size}", program, memory, fold(groups)))
 
     def _define(self, value: Value, body: str) -> str:
         self._functions.append((_type(value), body))
