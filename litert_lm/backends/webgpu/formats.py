@@ -10,6 +10,8 @@ from litert_lm.backends.webgpu.shaders import ceil_div
 from litert_lm.graph import Weight
 from litert_lm.graph.ggml import LAYOUTS, SUPERBLOCK, SuperblockWeight
 
+_CACHED_BYTES = 2**18  # regrouped at a time, so that the temporary arrays stay in a core's cache
+
 
 class Run(NamedTuple):
     """Adjacent rows of one K type."""
@@ -92,14 +94,23 @@ def as_uploaded(rows: np.ndarray) -> np.ndarray:
     """
     if not rows.dtype.names:
         return np.ascontiguousarray(rows).view(np.uint8)
-    blocks = rows.copy()
-    blocks["codes"] = _regroup(rows["codes"], 4)
-    if "high" in rows.dtype.names:
-        blocks["high"] = _regroup(rows["high"], rows.dtype["high"].itemsize // 32)
-    if not (spare := rows.itemsize % 16):
+    stored = np.ascontiguousarray(rows).view(np.uint8)
+    uploaded = np.empty_like(stored)
+    step = ceil_div(_CACHED_BYTES, stored.shape[1])
+    for at in range(0, len(rows), step):
+        uploaded[at : at + step] = _regrouped(stored[at : at + step].copy().view(rows.dtype))
+    return uploaded
+
+
+def _regrouped(blocks: np.ndarray) -> np.ndarray:
+    """The rows' bytes. It changes `blocks`."""
+    blocks["codes"] = _regroup(blocks["codes"], 4)
+    if "high" in (blocks.dtype.names or ()):
+        blocks["high"] = _regroup(blocks["high"], blocks.dtype["high"].itemsize // 32)
+    if not (spare := blocks.itemsize % 16):
         return blocks.view(np.uint8)
-    parts = np.split(blocks.view(np.uint8).reshape(*rows.shape, -1), [-spare], axis=2)
-    return np.concatenate([part.reshape(len(rows), -1) for part in parts], axis=1)
+    parts = np.split(blocks.view(np.uint8).reshape(*blocks.shape, -1), [-spare], axis=2)
+    return np.concatenate([part.reshape(len(blocks), -1) for part in parts], axis=1)
 
 
 def _regroup(codes: np.ndarray, bits: int) -> np.ndarray:
