@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from litert_lm.backends.webgpu.device import Device, open_device
+from litert_lm.backends.webgpu.adapters import open_device
+from litert_lm.backends.webgpu.device import Device
 from litert_lm.backends.webgpu.driver import Command, Dawn
 from litert_lm.backends.webgpu.shaders import kernel
 from litert_lm.backends.webgpu.timing import Stopwatch

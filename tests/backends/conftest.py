@@ -2,7 +2,8 @@ import importlib.util
 
 import pytest
 
-from litert_lm.backends.webgpu.device import Device, best_adapter
+from litert_lm.backends.webgpu.adapters import best_adapter
+from litert_lm.backends.webgpu.device import Device
 from litert_lm.errors import NoAdapterError
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from litert_lm.backends.cpu import CpuExecutor
 from litert_lm.backends.executor import PICKED, ExecutorOptions, Pick, Span
-from litert_lm.backends.webgpu import WebGpuExecutor, compiler, device, executor, tuning, weights
+from litert_lm.backends.webgpu import WebGpuExecutor, adapters, compiler, executor, tuning, weights
 from litert_lm.backends.webgpu.disk_cache import DiskCache
 from litert_lm.errors import DeviceError, NoAdapterError, OutOfMemoryError
 from litert_lm.graph import Graph, build
@@ -22,7 +22,7 @@ OPTIONS = ExecutorOptions(capacity=32, exact=True, prefill_rows=(4,))
 @pytest.fixture
 def gpu(gpu_adapter):
     """A view of the shared device that a test may change."""
-    return copy.copy(device.open_device())
+    return copy.copy(adapters.open_device())
 
 
 def pretend(gpu, **capabilities):
@@ -198,7 +198,7 @@ def test_a_table_that_does_not_fit_is_read_by_the_host(gpu, monkeypatch):
 
 
 def test_a_failed_device_gives_a_typed_error_and_is_opened_anew(gpu_adapter, monkeypatch):
-    monkeypatch.setattr(device, "_devices", {})
+    monkeypatch.setattr(adapters, "_devices", {})
     failing = WebGpuExecutor(decoder(), OPTIONS)
 
     def fail(*_):
@@ -215,7 +215,7 @@ def test_a_failed_device_gives_a_typed_error_and_is_opened_anew(gpu_adapter, mon
 
 def test_an_unknown_adapter_lists_the_real_ones(gpu):
     with pytest.raises(NoAdapterError) as refusal:
-        device.open_device("no such card")
+        adapters.open_device("no such card")
     assert gpu.info.name in str(refusal.value)
 
 

@@ -1,15 +1,21 @@
 """Every kernel against numpy, over memory that is full of NaN."""
 
+import functools
+import itertools
+
 import numpy as np
 import pytest
 
 from litert_lm.backends.cpu import CpuExecutor
 from litert_lm.backends.executor import ExecutorOptions, Span
 from litert_lm.backends.webgpu import WebGpuExecutor
+from litert_lm.backends.webgpu.adapters import best_adapter
 from litert_lm.backends.webgpu.dispatch import Scratch
-from litert_lm.graph import Graph, build
+from litert_lm.graph import Graph, KvCache, build
 from litert_lm.graph.pool import Pool
-from tests.backends.op_cases import CASES
+from tests.backends.op_cases import CASES, Case, attend
+from tests.support.scoring import THOROUGH
+from tests.support.subgroups import DeviceWithSubgroups
 from tests.support.watchful import poison
 
 
@@ -106,3 +112,39 @@ def test_pools(device, width):
             reads.append((count, executor.request_logits(list(expected)[:count])))
         for count, read in reads:
             np.testing.assert_allclose(read(), list(expected.values())[:count], atol=1e-5)
+
+
+@pytest.mark.parametrize("rows", [1, 16, 72])
+def test_every_visible_key_counts_and_no_other(device, rows):
+    size, length, window = 16, 90, 70
+    given = build.given((3 * size,))
+    q, k, v = (build.reshape(build.narrow(given, part * size, size), (1, size)) for part in range(3))
+    mixed = build.attention(q, build.cache_write(KvCache(1, size, window), k, v), size**-0.5)
+    graph, options = (
+        Graph(build.reshape(mixed, (size,)), given),
+        ExecutorOptions(capacity=length, prefill_rows=(16, 72)),
+    )
+    gpu, inputs = WebGpuExecutor(graph, options, device), np.random.default_rng(0).standard_normal((length, 3 * size))
+
+    def last_output(inputs):
+        for start, end in itertools.pairwise([0, (length - rows) // 2, length - rows, length]):
+            gpu.forward([Span(0, start, [0] * (end - start), inputs[start:end])], logits=end == length)
+        return gpu.read_logits()[-1]
+
+    usual, counted = last_output(inputs), []
+    for position in range(length):
+        changed = inputs.copy()
+        changed[position, size : 2 * size] = 3 * inputs[-1, :size]  # the last query's best match
+        counted.append(bool(np.abs(last_output(changed) - usual).max() > 0.01))
+    assert counted == [False] * (length - window) + [True] * window
+
+
+@pytest.mark.parametrize(("side", "size"), [(8, 32), (8, 64), *[(16, 16), (16, 64), (16, 128)] * THOROUGH])
+def test_matrix_kernels_with_other_subgroups(gpu_adapter, side, size):
+    """No other kernel uses subgroups. The larger matrices take 20 seconds each to compile on a software adapter."""
+    device = DeviceWithSubgroups(*best_adapter("wgpu"), side, size)
+    if 4 * size > device.capabilities.max_threads:
+        pytest.skip("The adapter's workgroups are too small.")
+    body = functools.partial(attend, heads=2, cache_heads=1, size=24, window=40)
+    check(device, Case("matrices", 40, body, (60,), shortcuts=True))
+    assert device.emulated == {"matmul_matrix", *["attend_matrix"] * (side * side >= 2 * size)}

@@ -8,13 +8,13 @@ import time
 import pytest
 
 from litert_lm.backends.executor import Span
-from litert_lm.backends.webgpu import WebGpuExecutor, device, submissions, weights
+from litert_lm.backends.webgpu import WebGpuExecutor, adapters, submissions, weights
 from tests.backends.test_executor import OPTIONS, assert_equals_cpu, decoder
 
 
 @pytest.fixture
 def gpu(gpu_adapter):
-    gpu = copy.copy(device.open_device())
+    gpu = copy.copy(adapters.open_device())
     gpu.capabilities = dataclasses.replace(gpu.capabilities, kind="IntegratedGPU")
     return gpu
 

@@ -10,7 +10,7 @@ import pytest
 from litert_lm.backends.cpu import CpuExecutor
 from litert_lm.backends.executor import ExecutorOptions, Span
 from litert_lm.backends.webgpu import WebGpuExecutor, compiler
-from litert_lm.backends.webgpu.device import best_adapter
+from litert_lm.backends.webgpu.adapters import best_adapter
 from litert_lm.backends.webgpu.program import Arena
 from litert_lm.backends.webgpu.tiling import Tiler
 from litert_lm.errors import ModelFormatError

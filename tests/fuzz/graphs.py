@@ -15,7 +15,7 @@ import numpy as np
 from litert_lm.backends.cpu import CpuExecutor
 from litert_lm.backends.executor import ExecutorOptions, Pick, Span
 from litert_lm.backends.webgpu import WebGpuExecutor, compiler
-from litert_lm.backends.webgpu.device import best_adapter
+from litert_lm.backends.webgpu.adapters import best_adapter
 from litert_lm.backends.webgpu.program import Arena
 from litert_lm.backends.webgpu.tiling import Tiler
 from litert_lm.graph import DType, Graph, KvCache, build

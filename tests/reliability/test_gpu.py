@@ -14,7 +14,7 @@ import pytest
 import litert_lm as lm
 from litert_lm.backends import webgpu
 from litert_lm.backends.executor import Pick, Span
-from litert_lm.backends.webgpu import device
+from litert_lm.backends.webgpu import adapters
 from tests.reliability.soak import live_gpu_objects
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.engines import cold_run, decode, gpu_engine, only, prefilled, random_ids
@@ -67,8 +67,8 @@ def test_a_slow_readback_holds_up_no_cancel(engine, monkeypatch):
 
 
 def engine_on_a_new_device(checkpoints, monkeypatch, implementation):
-    monkeypatch.setenv(device.DRIVER_VARIABLE, implementation)
-    monkeypatch.setattr(device, "_devices", {})
+    monkeypatch.setenv(adapters.DRIVER_VARIABLE, implementation)
+    monkeypatch.setattr(adapters, "_devices", {})
     try:
         return gpu_engine(checkpoints["llama"], prefill_batch_sizes={1})
     except lm.NoAdapterError as error:
@@ -156,8 +156,8 @@ def test_a_reset_undoes_half_a_resize_and_half_an_upload(engine):
 
 
 def test_200_conversations_leave_nothing_on_the_gpu(checkpoints, monkeypatch):
-    monkeypatch.setenv(device.DRIVER_VARIABLE, "wgpu")
-    before = live_gpu_objects(device.open_device())
+    monkeypatch.setenv(adapters.DRIVER_VARIABLE, "wgpu")
+    before = live_gpu_objects(adapters.open_device())
     with gpu_engine(checkpoints["llama"], prefill_batch_sizes={48}) as engine:
         counts = []
         for rounds in (4, 46):
@@ -170,7 +170,7 @@ def test_200_conversations_leave_nothing_on_the_gpu(checkpoints, monkeypatch):
             engine.generate("a", max_output_tokens=1)
             counts.append(live_gpu_objects(executor_of(engine).device))
     assert before < counts[1] <= counts[0]
-    assert live_gpu_objects(device.open_device()) <= before
+    assert live_gpu_objects(adapters.open_device()) <= before
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")

@@ -10,8 +10,9 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import numpy as np
 
 from litert_lm.backends.executor import PICKED, Executor, ExecutorOptions, PendingPicks, Pick, Picked, Span
+from litert_lm.backends.webgpu.adapters import open_device
 from litert_lm.backends.webgpu.compiler import Compiler, Step
-from litert_lm.backends.webgpu.device import Device, open_device
+from litert_lm.backends.webgpu.device import Device
 from litert_lm.backends.webgpu.driver import Command
 from litert_lm.backends.webgpu.patterns import token_tables
 from litert_lm.backends.webgpu.submissions import Submissions

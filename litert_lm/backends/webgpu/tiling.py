@@ -216,8 +216,10 @@ class Tiler:
         return AttendRowTile(THREADS, heads, lanes * depth, min(most_splits, wanted), depth)
 
     def attend_tile(self, layout: CacheLayout, query_heads: int, rows: int) -> AttendTile:
-        if self._matrix and layout.head_size % 8 == 0 and self._matrix[0] <= layout.head_size <= 256:
-            tile, groups = AttendTile(2 * self._matrix[0], 0, 1, *self._matrix), 2 * self._enough_groups
+        side, subgroup_size = self._matrix or (0, 0)
+        # Each thread of a subgroup takes two or more of a matrix's scores.
+        if side and side**2 >= 2 * subgroup_size and layout.head_size % 8 == 0 and side <= layout.head_size <= 256:
+            tile, groups = AttendTile(2 * side, 0, 1, side, subgroup_size), 2 * self._enough_groups
         else:
             # Lanes divide a head's quads among them, so a narrow head has fewer, and more rows.
             roomy = AttendTile(64, 8, 1) if layout.quads <= 24 else AttendTile(32, 16, 1)
