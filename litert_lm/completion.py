@@ -11,6 +11,7 @@ from litert_lm.runtime.stream import interleave
 from litert_lm.session import ReplyOptions, decode_options
 from litert_lm.settings import FinishReason, SamplerConfig, SessionConfig
 from litert_lm.settings.checks import check_type
+from litert_lm.text.prefixes import starting_with
 
 Config = SessionConfig | SamplerConfig | None
 
@@ -84,8 +85,7 @@ def _encode(context: Context, prompt: object) -> list[int]:
     if context.config.apply_prompt_template:
         tokens = runtime.chat_format.encode_prompt(prompt)
     else:
-        start, tokens = runtime.start_ids, runtime.tokenizer.encode(prompt)
-        tokens = tokens if tokens[: len(start)] == start else start + tokens
+        tokens = starting_with(runtime.start_ids, runtime.tokenizer.encode(prompt))
     context.check_fits(len(tokens))
     return tokens
 

@@ -10,17 +10,19 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 
 from litert_lm.errors import ContextLengthError, InvalidArgumentError, UnsupportedError
+from litert_lm.media.sentences import SentenceEncoder
 from litert_lm.messages import Content, Text
 from litert_lm.runtime import options as resolve
 from litert_lm.runtime import startup
+from litert_lm.runtime.closing import UntilClosed, release
 from litert_lm.runtime.encoders import Encoders, check_finite
 from litert_lm.settings import ActivationDataType, Backend, EngineSettings, LlmExecutorSettings, ModelAssets
 from litert_lm.settings.checks import check_integer, check_type
+from litert_lm.text.tokenizer import MOST_CHARACTERS_IN_A_TOKEN
 
 Input: TypeAlias = str | Content | Sequence[str | Content]
 
 _GROUP = 128  # inputs that are tokenised at once: about a step of sentences
-_MOST_CHARACTERS_IN_A_TOKEN = 256
 
 
 class InputOverflowStrategy(enum.IntEnum):
@@ -52,6 +54,8 @@ class EmbeddingResponse:
 
 class EmbeddingEngine:
     """Loads a sentence-transformers model or a .litertlm embedding file. Any thread may use it."""
+
+    _model = UntilClosed[SentenceEncoder]()
 
     def __init__(
         self,
@@ -132,6 +136,7 @@ class EmbeddingEngine:
 
     def close(self) -> None:
         self._encoders.close()
+        release(self)
 
     def _tokenised(self, texts: list[str], first: int, options: EmbeddingOptions) -> list[list[list[int]]]:
         """The chunks of each text in the group that begins at `first`."""
@@ -139,7 +144,7 @@ class EmbeddingEngine:
         most = None
         if options.input_overflow_strategy is not InputOverflowStrategy.CHUNK_AND_AVERAGE:
             # What lies beyond would take long to tokenise, only to be dropped or refused.
-            most = self._model.max_length * _MOST_CHARACTERS_IN_A_TOKEN
+            most = self._model.max_length * MOST_CHARACTERS_IN_A_TOKEN
         ids = self._model.tokenizer.encode_batch([text[:most] for text in texts])
         for at, text in enumerate(texts):
             if most and len(text) > most:

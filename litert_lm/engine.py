@@ -30,7 +30,7 @@ from litert_lm.settings import (
     SpeculativeDecodingConfig,
     VisionExecutorSettings,
 )
-from litert_lm.settings.checks import check_type
+from litert_lm.settings.checks import as_flag, check_type
 from litert_lm.settings.decoding import with_speculation_flag
 from litert_lm.text.stops import spec_ids
 from litert_lm.text.tokenizer import Tokenizer
@@ -69,6 +69,8 @@ class Engine:
         _refuse("YNNPACK is part of Google's CPU runtime", enable_ynnpack=enable_ynnpack)
         _refuse("This library has no debugger", enable_debugger=enable_debugger)
         check_type("lora_rank_config", lora_rank_config, LoraRankConfig)
+        check_type("input_prompt_as_hint", input_prompt_as_hint, str)
+        rings = as_flag("use_ringbuffers_local_attention", use_ringbuffers_local_attention)
         assets = ModelAssets("" if isinstance(model_path, EngineSettings) else model_path)
         main = LlmExecutorSettings(
             assets,
@@ -79,12 +81,12 @@ class Engine:
             activation_data_type=activation_data_type,
             cache_dir=cache_dir,
             quantization=quantization,
-            use_ringbuffers_local_attention=use_ringbuffers_local_attention is not False,
+            use_ringbuffers_local_attention=rings is not False,
             max_cache_slots=max_cache_slots,
             advanced_settings=AdvancedSettings(prefill_batch_sizes=_prefill_sizes(selected_signatures)),
             speculative_decoding_config=with_speculation_flag(speculative_decoding_config, enable_speculative_decoding),
         )
-        settings = EngineSettings(main, BenchmarkParams() if enable_benchmark else None)
+        settings = EngineSettings(main, BenchmarkParams() if as_flag("enable_benchmark", enable_benchmark) else None)
         if vision_backend is not None or max_vision_tokens_per_image is not None:
             vision = VisionExecutorSettings(_instance(vision_backend), max_tokens_per_image=max_vision_tokens_per_image)
             settings.vision_executor_settings = vision
@@ -130,7 +132,7 @@ class Engine:
 
     @property
     def device_info(self) -> DeviceInfo:
-        return self._runtime.scheduler.executor.device_info
+        return self._runtime.device_info
 
     @property
     def unlifted_ops(self) -> dict[str, int]:

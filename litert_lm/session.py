@@ -22,7 +22,7 @@ from litert_lm.settings import (
     ResponseFormat,
     SuppressTokensConfig,
 )
-from litert_lm.settings.checks import check_type
+from litert_lm.settings.checks import check_integer, check_type
 from litert_lm.text.attachment import encode_tagged
 
 # Text, an image or a sound, a token id, several ids, or [positions, width] embeddings.
@@ -52,7 +52,8 @@ def decode_options(context: Context, options: ReplyOptions) -> DecodeOptions:
         return decoding
     # A grammar ends with one of the model's stop tokens, whichever the session has.
     runtime = context.runtime
-    return replace(decoding, constraint=runtime.grammars.constraint(response_format), stop_tokens=runtime.stops.tokens)
+    constraint = runtime.grammars.constraint(response_format)
+    return replace(decoding, constraint=constraint, is_formatted=True, stop_tokens=runtime.stops.tokens)
 
 
 @dataclass(slots=True)
@@ -82,6 +83,9 @@ class Session:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise InvalidArgumentError("A Session cannot be copied or pickled. Use its clone(), or save its token_ids.")
 
     @property
     def token_ids(self) -> list[int]:
@@ -149,7 +153,7 @@ class Session:
         ids = [self._ids(target) for target in targets]
         if any(token < 0 for target in ids for token in target):
             raise InvalidArgumentError("An embedding has no probability; score text or token ids.")
-        token_scores = context.score(context.tokens or context.runtime.start_ids, ids)
+        token_scores = context.score(self._before_reply() or context.runtime.start_ids, ids)
         decode = context.runtime.tokenizer.decode
         return Responses(
             texts=[text if isinstance(text, str) else decode(each) for text, each in zip(targets, ids, strict=True)],
@@ -161,8 +165,8 @@ class Session:
 
     def clone(self) -> Self:
         """An independent session with the same tokens, settings and checkpoints."""
-        clone = copy.copy(self)
-        clone._context, clone._checkpoints = self._context.clone(), dict(self._checkpoints)
+        clone = object.__new__(type(self))
+        vars(clone).update(vars(self), _context=self._context.clone(), _checkpoints=dict(self._checkpoints))
         return clone
 
     def save_checkpoint(self, label: Hashable) -> None:
@@ -177,7 +181,8 @@ class Session:
 
     def rewind_to_step(self, token_count: int) -> None:
         """Keeps the first `token_count` tokens."""
-        if not 0 <= token_count <= self.token_count:
+        check_integer("token_count", token_count)
+        if token_count > self.token_count:
             raise InvalidArgumentError(f"Cannot rewind to {token_count} tokens: the session has {self.token_count}.")
         tokens = self._context.tokens[:token_count]
         if tokens and isinstance(tokens[-1], Embedded) and tokens[-1].ahead:
@@ -210,13 +215,18 @@ class Session:
         context.check_open()
         if not context.tokens:
             raise InvalidArgumentError("The session is empty. Call run_prefill first.")
-        prompt = context.tokens
-        if self._in_user_turn and "user" in self._affixes and not context.benchmark_params.num_prefill_tokens:
-            prompt = prompt + self._ids(self._affixes["user"][1] + self._affixes.get("assistant", ("", ""))[0])
+        prompt = self._before_reply()
         count = context.config.num_output_candidates or context.runtime.options.candidates
         streams = context.generate_candidates(prompt, [decode_options(context, options) for _ in range(count)])
         self._in_user_turn = False
         return streams
+
+    def _before_reply(self) -> list[int]:
+        """The tokens, with any open turn of the user's closed."""
+        context = self._context
+        if self._in_user_turn and "user" in self._affixes and not context.benchmark_params.num_prefill_tokens:
+            return context.tokens + self._ids(self._affixes["user"][1] + self._affixes.get("assistant", ("", ""))[0])
+        return context.tokens
 
     def _chunks(self, streams: list[TextStream]) -> Iterator[Responses]:
         if len(streams) == 1:

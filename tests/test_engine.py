@@ -1,15 +1,17 @@
 import dataclasses
+import gc
 import logging
 import multiprocessing
 import pickle
 import threading
+import weakref
 
 import pytest
 
 import litert_lm as lm
 from litert_lm import loading
 from litert_lm.backends import webgpu
-from tests.support.engines import BACKENDS, answer_in_worker, settings_of
+from tests.support.engines import BACKENDS, answer_in_worker, prefilled, random_ids, settings_of
 from tests.support.executors import executor_of, use_strict_executor
 
 GOOGLES_NAMES = """
@@ -164,3 +166,20 @@ def test_settings_travel_to_workers_and_engines_do_not(checkpoints):
     with multiprocessing.get_context("spawn").Pool(2) as pool:
         replies = pool.starmap(answer_in_worker, [(engine.settings, "a"), (engine.settings, "b")])
     assert replies == engine.generate(["a", "b"], max_output_tokens=6)
+
+
+@pytest.mark.parametrize("quantization", [None, "int8"])
+def test_closing_frees_the_weights_while_the_engine_is_still_held(checkpoints, backend, quantization):
+    with lm.Engine(checkpoints["llama"], BACKENDS[backend], 32, quantization=quantization) as engine:
+        session, chat = prefilled(engine, random_ids(5)), engine.create_conversation(max_output_tokens=2)
+        chat.send_message("q")
+        next(stream := session.run_decode_async())
+        arrays = [weakref.ref(weight.data) for weight in engine._runtime.graph.weights]
+    gc.collect()
+    assert not any(array() is not None for array in arrays)
+    assert engine.device_info.backend == backend and len(chat.history) == 2
+    for use in (lambda: list(stream), session.run_decode, lambda: chat.send_message("r"), lambda: engine.unlifted_ops):
+        with pytest.raises(lm.ClosedError):
+            use()
+    for each in (session, chat, engine):
+        each.close()

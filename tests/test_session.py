@@ -4,9 +4,11 @@ import re
 
 import numpy as np
 import pytest
+import tokenizers
 
 import litert_lm as lm
-from tests.support.engines import BACKENDS, cold_run, decode, only, prefilled, random_ids
+from tests.support.checkpoints import tiny_checkpoint
+from tests.support.engines import BACKENDS, VOCABULARY, cold_run, decode, only, prefilled, random_ids
 from tests.support.executors import executor_of
 from tests.support.models import golden
 
@@ -68,6 +70,38 @@ def test_role_affixes_wrap_each_turn(strict_engine, apply):
         decode(session, 1, **only(engine.tokenize("x")))
     expected = "<bos>[U]ab[/U][A]x[U]c[/U][A]x" if apply else "<bos>abxcx"
     assert engine.detokenize(session.token_ids) == expected
+
+
+def test_scoring_sees_the_affixes_that_a_reply_would(strict_engine):
+    engine = strict_engine()
+    runtime, affixes = engine._runtime, {"user": ("[U]", "[/U]"), "assistant": ("[A]", "[/A]")}
+    runtime.model = dataclasses.replace(
+        runtime.model, text=dataclasses.replace(runtime.model.text, role_affixes=affixes)
+    )
+    session = prefilled(engine, random_ids(9))
+    scores = session.run_text_scoring([[token] for token in range(VOCABULARY)]).scores
+    reply = session.run_decode(max_output_tokens=1)
+    assert reply.token_ids == [[np.argmax(scores)]] and reply.scores == pytest.approx([max(scores)], abs=1e-5)
+
+
+def test_a_context_of_4096_is_usable_to_its_last_token(tmp_path, backend):
+    with lm.Engine(tiny_checkpoint(tmp_path, "mistral-window"), BACKENDS[backend], 4096) as engine:
+        session = prefilled(engine, random_ids(4094))
+        reply = session.run_decode()
+        assert (reply.token_lengths, reply.finish_reasons, session.token_count) == ([2], ["context"], 4096)
+
+
+def test_a_token_that_only_the_tokenizer_has_is_refused(tmp_path):
+    folder = tiny_checkpoint(tmp_path, "llama")
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_tokens([f"<cat {number}>" for number in range(VOCABULARY)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    with lm.Engine(folder, lm.Backend.CPU()) as engine:
+        session, text = prefilled(engine, random_ids(5)), f"<cat {VOCABULARY - 1}>"
+        for call in (session.run_prefill, session.run_text_scoring, engine.generate):
+            with pytest.raises(lm.InvalidArgumentError, match=f"{text}.* only {VOCABULARY} tokens"):
+                call([text])
+        assert session.token_count == 5
 
 
 def test_the_whole_context_is_usable(strict_engine):

@@ -232,3 +232,45 @@ def test_gpu_settings_change_how_it_runs_and_not_what_it_gives(checkpoints):
     assert changed[0] > dispatches and changed[1:] == (5, name) and rows > 5
     with pytest.raises(lm.NoAdapterError, match=name[:4]):
         run(preferred_device_substr="no such adapter")
+
+
+def test_none_is_the_default_of_every_field(checkpoints):
+    def resolved(blank):
+        settings = settings_of(checkpoints["llama"], lm.BenchmarkParams(), backend_config=CpuConfig())
+        main = settings.main_executor_settings
+        parts = settings.benchmark_params, main.backend_config, main.advanced_settings
+        for part in parts if blank else ():
+            for field in dataclasses.fields(part):
+                setattr(part, field.name, None)
+        with lm.Engine(settings) as engine:
+            return engine.settings
+
+    assert resolved(blank=True) == resolved(blank=False)
+
+
+@pytest.mark.parametrize("false", [False, 0, np.False_])
+def test_a_flag_may_be_any_false(checkpoints, false):
+    with lm.Engine(checkpoints["llama"], Backend.CPU(), use_ringbuffers_local_attention=false) as engine:
+        assert engine.use_ringbuffers_local_attention is False
+
+
+@pytest.mark.parametrize(
+    ("named", "slip"),
+    [
+        ("apply_prompt_template", lambda engine: engine.create_session(apply_prompt_template="False")),
+        ("stop_token_ids", lambda engine: engine.create_session(stop_token_ids=[["a"]])),
+        ("token_count", lambda engine: engine.create_session().rewind_to_step(0.0)),
+        ("lora_path", lambda _: lm.LoraConfig("")),
+        ("prefill_batch_sizes", lambda _: lm.AdvancedSettings(prefill_batch_sizes=128)),
+        ("input_prompt_as_hint", lambda engine: lm.Engine(engine.model_path, input_prompt_as_hint=5)),
+    ],
+)
+def test_a_value_of_the_wrong_kind_is_named(strict_engine, named, slip):
+    with pytest.raises(lm.InvalidArgumentError, match=named):
+        slip(strict_engine())
+
+
+def test_stop_token_ids_may_be_an_iterator(strict_engine):
+    engine = strict_engine()
+    (first,) = cold_run(engine, PROMPT, 1)
+    assert decode(prefilled(engine, PROMPT, stop_token_ids=iter([[first]])), 9) == [first]

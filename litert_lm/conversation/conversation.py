@@ -7,11 +7,12 @@ from dataclasses import replace
 from typing import Any, Self, TypedDict, Unpack
 
 from litert_lm.conversation.history import History, as_message
+from litert_lm.conversation.json_values import to_json
 from litert_lm.conversation.rounds import Round, Rules
-from litert_lm.conversation.schemas import to_json
 from litert_lm.conversation.stream import Progress, ReplyStream, Turns
-from litert_lm.conversation.tools import Tool, Toolbox, ToolEventHandler
-from litert_lm.errors import ClosedError, LiteRtLmError
+from litert_lm.conversation.toolbox import Caller, Toolbox
+from litert_lm.conversation.tools import Tool, ToolEventHandler
+from litert_lm.errors import InvalidArgumentError, LiteRtLmError
 from litert_lm.messages import Message, MessageLike, Usage
 from litert_lm.runtime import BenchmarkInfo, DecodeOptions, Runtime
 from litert_lm.settings import (
@@ -27,10 +28,14 @@ from litert_lm.settings import (
     SuppressTokensConfig,
     ThinkingConfig,
 )
-from litert_lm.settings.checks import check_again, check_type
+from litert_lm.settings.checks import as_flag, check_again, check_type
 from litert_lm.text.chat import ChatFormat
 
 MAX_TOOL_ROUNDS = 25
+# The other public attributes are read for each message.
+_FIXED = {
+    "messages", "tools", "sampler_config", "lora_config", "max_output_tokens", "chat_template", "visual_token_budget"
+}  # fmt: skip
 
 
 class SendOptions(TypedDict, total=False):
@@ -73,12 +78,18 @@ class Conversation:
         check_type("messages", messages, list, tuple)
         check_type("tools", tools, list, tuple)
         check_type("chat_template", chat_template, str)
+        check_type("extra_context", extra_context, Mapping)
         check_type("thinking_config", thinking_config, ThinkingConfig)
         check_type("constrained_decoding_config", constrained_decoding_config, ConstrainedDecodingConfig)
+        check_again(thinking_config)
+        check_again(constrained_decoding_config)
+        if tool_event_handler is not None and not hasattr(tool_event_handler, "approve_tool_call"):
+            raise InvalidArgumentError(f"tool_event_handler must be a ToolEventHandler, not {tool_event_handler!r}.")
+        filters_channels = as_flag("filter_channel_content_from_kv_cache", filter_channel_content_from_kv_cache)
         self.messages = messages or []  # the preface, as given; `history` has the turns too
         self.tools = tools or []
         self.tool_event_handler = tool_event_handler
-        self.automatic_tool_calling = automatic_tool_calling
+        self.automatic_tool_calling = as_flag("automatic_tool_calling", automatic_tool_calling) is not False
         self.extra_context = dict(extra_context or {})
         self.thinking_config = thinking_config
         self.sampler_config = sampler_config
@@ -96,7 +107,7 @@ class Conversation:
             else runtime.chat_format,
             [as_message(message, runtime.capacity) for message in preface],
             list(self._toolbox.functions.values()),
-            None if filter_channel_content_from_kv_cache is None else not filter_channel_content_from_kv_cache,
+            None if filters_channels is None else not filters_channels,
             functools.partial(runtime.attachments.attach_all, budget=visual_token_budget),
         )
         config = SessionConfig(sampler_config, max_output_tokens, True, lora_config, speculative_decoding_config)
@@ -109,11 +120,20 @@ class Conversation:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in _FIXED and name in vars(self):
+            raise AttributeError(f"A conversation's {name} cannot change. Create another, with messages=chat.history.")
+        super().__setattr__(name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise InvalidArgumentError("A Conversation cannot be copied or pickled. Use its clone(), or save its history.")
+
     @property
     def history(self) -> list[Message]:
         """A copy of every message so far. Pass it as `messages` to go on from here in another conversation."""
         self._turns.settle()
-        return copy.deepcopy(list(self._history.messages))
+        current = self._turns.current_round()
+        return copy.deepcopy(current.messages_so_far() if current else list(self._history.messages))
 
     @property
     def token_count(self) -> int:
@@ -124,7 +144,8 @@ class Conversation:
     def send_message(self, message: MessageLike, **options: Unpack[SendOptions]) -> Message:
         """Returns the reply, after any tools that the model calls have run."""
         stream = self.send_message_async(message, **options)
-        with self._turns.lock:
+        self._turns.make_way()
+        with self._turns.held():
             for _ in stream:
                 pass
         assert stream.message is not None
@@ -145,10 +166,11 @@ class Conversation:
     def clone(self) -> Self:
         """An independent conversation with the same settings, and the turns that have ended."""
         self._turns.settle()
-        clone = copy.copy(self)
+        clone = object.__new__(type(self))
+        vars(clone).update(vars(self), messages=[*self.messages], tools=[*self.tools])
         clone._context, clone._turns = self._context.clone(), Turns()
         clone._context.tokens = list(clone._history.transcript.ids)
-        clone.messages, clone.tools, clone.extra_context = [*self.messages], [*self.tools], {**self.extra_context}
+        clone.extra_context = {**self.extra_context}
         return clone
 
     def cancel_process(self) -> None:
@@ -193,39 +215,43 @@ class Conversation:
         before = self._history
         try:
             yield from self._tool_loop(message, rules, progress)
-        except Exception as error:
-            if progress.cancelled and isinstance(error, ClosedError):  # the reply ended at the cancel, so it stays
-                raise
-            self._history, self._context.tokens, progress.reply = before, list(before.transcript.ids), None
+        except Exception:
+            if self._context.is_open:  # else the reply ended at the close, and stays as far as it was read
+                self._history, self._context.tokens, progress.reply = before, list(before.transcript.ids), None
             raise
         finally:
-            progress.is_live, progress.source = False, None
+            progress.is_live, progress.round = False, None
 
     def _tool_loop(self, message: Message, rules: Rules, progress: Progress) -> Generator[Message, None, None]:
         usage = Usage()
         for rounds_done in range(MAX_TOOL_ROUNDS + 1):
             with self._context.tokenizing():
                 history = self._history.adding([message]).prompted(self._variables(rules.thinking))
-            current = Round(self._context, history, rules)
-            progress.source = current.source
+            progress.round = current = Round(self._context, history, rules)
             if progress.cancelled:
                 progress.cancel()
             try:
                 yield from current.chunks()
             finally:  # an interrupt or a dropped stream keeps the reply so far
-                reply, self._history = current.end()
+                try:
+                    reply, self._history = current.end()
+                except KeyboardInterrupt:
+                    _, self._history = current.end()
+                    raise
                 usage = reply.usage = Usage(
                     usage.prompt_tokens + len(history.transcript.ids),
                     usage.completion_tokens + len(current.source.tokens),
                 )
-                progress.reply = reply
+                progress.reply, progress.round = reply, None
             if not reply.tool_calls:
                 return
             results = None
             if self.automatic_tool_calling and reply.finish_reason is FinishReason.TOOL_CALL and not progress.cancelled:
                 if rounds_done == MAX_TOOL_ROUNDS:
                     raise LiteRtLmError(f"Exceeded recurring tool call limit of {MAX_TOOL_ROUNDS}.")
-                results = self._toolbox.run(reply.tool_calls, rules.choice, self.tool_event_handler)
+                caller = Caller(progress.loop, lambda: progress.cancelled or not self._context.is_open)
+                with self._turns.running_tools():
+                    results = self._toolbox.run(reply.tool_calls, rules.choice, self.tool_event_handler, caller)
             if results is None:
                 yield Message.model(None, reply.tool_calls)
                 return

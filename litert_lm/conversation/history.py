@@ -1,23 +1,23 @@
 """What has been said in a conversation: as messages, as a template's entries and as tokens."""
 
-import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeAlias
 
-from litert_lm.conversation.schemas import to_json
+from litert_lm.conversation.json_values import to_json
 from litert_lm.errors import ContextLengthError, InvalidArgumentError, UnsupportedError
 from litert_lm.messages import Content, Contents, Media, Message, MessageLike, ToolResponse, content_items, parse_part
 from litert_lm.text.attachment import Attachment, untagged
 from litert_lm.text.chat import ChatFormat
 from litert_lm.text.dialect import Entry
 from litert_lm.text.literal import unmarked
+from litert_lm.text.prefixes import common_prefix
+from litert_lm.text.tokenizer import MOST_CHARACTERS_IN_A_TOKEN
 from litert_lm.text.tools.syntax import Function
-from litert_lm.text.transcript import Transcript, shared_length
+from litert_lm.text.transcript import Transcript
 from litert_lm.text.window import Window
 
-_MOST_CHARACTERS_IN_A_TOKEN = 256
 _ROLES = ("system", "developer", "user", "assistant", "model", "tool")
 
 # (a message's images and sounds, the number of images before them) -> their attachments
@@ -36,6 +36,11 @@ def as_message(given: MessageLike, capacity: float = math.inf) -> Message:
         raise InvalidArgumentError(f"The message cannot be written as JSON: {error}.") from None
     if message.get("role") not in _ROLES:
         raise InvalidArgumentError(f"A message's role is one of {_ROLES}, not {message.get('role')!r}.")
+    if len(message) > 1 and message.keys().isdisjoint(("content", "tool_calls", "channels")):
+        raise InvalidArgumentError(f"A message's text goes under the key 'content', and this has only {list(message)}.")
+    channels = message.get("channels") or {}
+    if not isinstance(channels, dict) or not all(isinstance(text, str) for text in channels.values()):
+        raise InvalidArgumentError(f"A message's channels must map names to text, not be {channels!r:.80}.")
     for item in content_items(message.get("content")):
         kind = str(item.get("type")) if isinstance(item, dict) else ""
         if parse_part(item) is not None:
@@ -45,7 +50,7 @@ def as_message(given: MessageLike, capacity: float = math.inf) -> Message:
         raise InvalidArgumentError(f"A message's part must be text, media or a tool_response, not {item!r:.200}.")
     if _media(message) and (message["role"] != "user" or any(isinstance(p, ToolResponse) for p in message.contents)):
         raise UnsupportedError("Only a user's message can hold images or audio.")
-    if (length := len(str(message))) > capacity * _MOST_CHARACTERS_IN_A_TOKEN:  # too slow to tokenise just to refuse
+    if (length := len(str(message))) > capacity * MOST_CHARACTERS_IN_A_TOKEN:  # too slow to tokenise just to refuse
         raise ContextLengthError(f"The message has {length} characters, but max_num_tokens is {capacity}. Shorten it.")
     return message
 
@@ -99,6 +104,7 @@ class History:
 
     def prompted(self, variables: Mapping[str, Any]) -> Self:
         """With a transcript that ends where the model's reply begins."""
+        self.format.check_shows_messages()
         window = self.window if repr(variables) == self.variables else Window()
         text, window = window.render(
             lambda kept: self.format.render(kept, self.system, self.tools, variables), self.entries
@@ -109,14 +115,14 @@ class History:
         )
 
     def replied(self, reply: Message, ids: Sequence[int]) -> Self:
-        return replace(self.adding([copy.deepcopy(reply)]), transcript=self.transcript.with_reply(ids))
+        return replace(self.adding([Message.from_json(to_json(reply))]), transcript=self.transcript.with_reply(ids))
 
     def new_text(self, message: Message, variables: Mapping[str, Any]) -> str:
         """What the message would add to the prompt. Before the first turn, that includes the preface."""
         variables = {**variables, "bos_token": ""}
         text = self.adding([message])._render(variables)
         if self.transcript.ids:
-            text = text[shared_length(self._render(variables, add_generation_prompt=False), text) :]
+            text = text[common_prefix(self._render(variables, add_generation_prompt=False), text) :]
         return unmarked(untagged(text))
 
     def _render(self, variables: Mapping[str, Any], add_generation_prompt: bool = True) -> str:

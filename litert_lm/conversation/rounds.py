@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from litert_lm.conversation.history import History
-from litert_lm.conversation.tools import Choice
+from litert_lm.conversation.toolbox import Choice
 from litert_lm.errors import UnsupportedError
 from litert_lm.messages import Message
 from litert_lm.runtime import Context, DecodeOptions
@@ -37,24 +37,33 @@ class Round:
             rules.choice.functions,
             inside=inside,
             answer_is_data=rules.response_format is not None,
+            stop_strings=() if context.benchmark_params.num_decode_tokens else rules.options.stop_strings,
         )
         options = replace(
             rules.options,
             constraint=self._with_thinking(self._answer_constraint(), inside),
+            is_formatted=rules.response_format is not None,
+            stop_strings=(),
             stop_tokens=self._format.stop_tokens,
             suppress_tokens_config=self._suppressed(),
         )
         self.source = context.generate(history.transcript.ids, options)
 
     def chunks(self) -> Iterator[Message]:
-        push = self._reader.push
         for _, text in self.source.pieces():
-            for delta in push(text):
-                yield _chunk(delta)
-        yield from map(_chunk, self._reader.finish(complete=self.source.finish_reason is FinishReason.STOP))
+            yield from self._as_chunks(self._reader.push(text))
+        yield from self._as_chunks(self._reader.finish(complete=self.source.finish_reason is FinishReason.STOP))
+
+    def _as_chunks(self, deltas: list[Delta]) -> Iterator[Message]:
+        if self._reader.stopped:
+            self.source.stop()
+        return map(_chunk, deltas)
+
+    def messages_so_far(self) -> list[Message]:
+        return [*self._history.messages, self._reader.message()]
 
     def end(self) -> tuple[Message, History]:
-        """The message as far as it was read, and the history with it."""
+        """The message as far as it was read, and the history with it. It may be called again."""
         self.source.close()
         self._reader.finish(complete=False)
         message = self._reader.message()

@@ -3,23 +3,22 @@
 import contextlib
 import dataclasses
 import datetime
+import decimal
 import enum
 import inspect
 import json
-import re
-import textwrap
+import pathlib
 import types
 import typing
+import uuid
 from collections import abc
 from typing import Annotated, Any, Literal
 
-from litert_lm.messages import Content, ToolCall
-
 _SCALARS = {str: "string", bool: "boolean", int: "integer", float: "number", type(None): "null"}
 _FORMATS = {datetime.datetime: "date-time", datetime.date: "date", datetime.time: "time"}
+_MADE_FROM_TEXT = (pathlib.PurePath, decimal.Decimal, uuid.UUID)
 _UNIONS = (typing.Union, types.UnionType)
 _WRAPPERS = (Annotated, typing.Required, typing.NotRequired)
-_SECTION = re.compile(r"^(?:(?:Args|Arguments|Parameters|Returns|Raises|Yields|Examples?|Notes?):\s*$|:\w)", re.M)
 
 
 def _is(kind: Any, base: Any) -> bool:
@@ -35,8 +34,9 @@ def _parts(annotation: Any) -> tuple[Any, tuple[Any, ...]]:
 
 
 def _is_record(kind: Any) -> bool:
+    is_named_tuple = _is(kind, tuple) and hasattr(kind, "_fields")
     return isinstance(kind, type) and (
-        dataclasses.is_dataclass(kind) or typing.is_typeddict(kind) or _is_pydantic(kind)
+        dataclasses.is_dataclass(kind) or typing.is_typeddict(kind) or _is_pydantic(kind) or is_named_tuple
     )
 
 
@@ -54,7 +54,8 @@ def _fields(record: Any) -> dict[str, tuple[Any, bool]]:
     hints = typing.get_type_hints(record, include_extras=True)
     if typing.is_typeddict(record):
         return {name: (hint, name in record.__required_keys__) for name, hint in hints.items()}
-    return {name: (hints[name], p.default is p.empty) for name, p in inspect.signature(record).parameters.items()}
+    parameters = inspect.signature(record).parameters
+    return {name: (hints.get(name, Any), each.default is each.empty) for name, each in parameters.items()}
 
 
 def object_schema(fields: abc.Mapping[str, tuple[Any, bool]], enclosing: tuple[Any, ...] = ()) -> dict[str, Any]:
@@ -124,6 +125,11 @@ def from_json(value: Any, annotation: Any) -> Any:
         return kind(value)
     elif kind in _FORMATS:
         return kind.fromisoformat(value)
+    elif _is(kind, _MADE_FROM_TEXT):
+        with contextlib.suppress(decimal.InvalidOperation):
+            return kind(_scalar(value, str))
+    elif kind is bytes:
+        return _scalar(value, str).encode()
     elif _is_pydantic(kind):
         return kind.model_validate(value)
     elif kind in _SCALARS:
@@ -156,38 +162,3 @@ def _scalar(value: Any, kind: Any) -> Any:
     if kind is int and isinstance(value, float) and value.is_integer():
         return int(value)
     raise TypeError(f"{value!r} is not of type {_SCALARS[kind]}")
-
-
-def to_json(value: Any) -> Any:
-    """A copy made only of JSON's types."""
-    if isinstance(value, enum.Enum):
-        return to_json(value.value)
-    for kind in (bool, int, float, str):
-        if isinstance(value, kind):
-            return kind(value)
-    if value is None:
-        return None
-    if isinstance(value, bytes):
-        return value.decode(errors="replace")
-    if isinstance(value, abc.Mapping):
-        pairs = ((to_json(key), to_json(item)) for key, item in value.items())
-        return {key if isinstance(key, str) else json.dumps(key): item for key, item in pairs}
-    if isinstance(value, list | tuple | abc.Set | abc.Iterator):
-        return list(map(to_json, value))
-    if dataclasses.is_dataclass(value) and not isinstance(value, Content | ToolCall):
-        return {field.name: to_json(getattr(value, field.name)) for field in dataclasses.fields(value)}
-    for method in ("to_json", "model_dump", "tolist", "isoformat"):
-        if hasattr(value, method):
-            return to_json(getattr(value, method)())
-    return str(value)
-
-
-def read_docstring(docstring: str) -> tuple[str, dict[str, str]]:
-    """The text before the first section, and each parameter's text from a Google or Sphinx style docstring."""
-    section = re.search(r"^(?:Args|Arguments|Parameters):\s*\n((?:[ \t]+.*\n?|\n)*)", docstring, re.M)
-    entries = re.findall(
-        r"^(\w+)(?: *\(.*?\))?:(.*(?:\n[ \t]+.*)*)", textwrap.dedent(section[1] if section else ""), re.M
-    )
-    entries += re.findall(r"^:param (?:[^:]* )?(\w+):(.*(?:\n[ \t]+.*)*)", docstring, re.M)
-    summary = _SECTION.split(docstring, maxsplit=1)[0].strip()
-    return summary, {name: " ".join(text.split()) for name, text in entries}

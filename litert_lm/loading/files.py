@@ -3,6 +3,7 @@
 import contextlib
 import json
 import mmap
+import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -13,6 +14,7 @@ import numpy as np
 from litert_lm.errors import ModelFormatError, ModelNotFoundError
 
 MAX_METADATA_BYTES = 2**28  # the largest tokenizer.json files have about 35 MB
+_SAMPLE_BYTES = 1024
 SUFFIXES = (".litertlm", ".gguf")
 _SPLIT_GGUF = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 
@@ -84,6 +86,17 @@ def map_file(path: Path) -> np.ndarray:
         return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
 
 
+def check_filled(path: Path, tensors: Iterable[np.ndarray]) -> None:
+    """Some downloaders make a file its full size first, so an unfinished one ends in zeros. These are views of it."""
+    in_order = sorted(tensors, key=lambda tensor: tensor.ctypes.data)
+    for tensor in reversed(in_order):
+        data = tensor.reshape(-1).view(np.uint8)
+        if data[:_SAMPLE_BYTES].any() or data.any():
+            return
+        if tensor.ndim == 2 and min(tensor.shape) > 1 and data.size >= _SAMPLE_BYTES:
+            raise damaged(path, "its last weights are all zero, as in an unfinished download")
+
+
 def numpy_type(name: str) -> np.dtype:
     if name == "bfloat16":  # importing it takes 0.4 s, so only files that have it pay
         import ml_dtypes
@@ -110,8 +123,13 @@ def read_json(path: Path) -> dict[str, Any]:
     return parse_json(read_text(path), path)
 
 
+def is_meant(path: Path) -> bool:
+    """Whether an optional file should be there. A copied hub snapshot has links to nothing, which count."""
+    return os.path.lexists(path)
+
+
 def read_optional_json(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.exists() else {}
+    return read_json(path) if is_meant(path) else {}
 
 
 def parse_json(text: str | bytes, path: Path) -> dict[str, Any]:

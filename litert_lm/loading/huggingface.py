@@ -30,6 +30,8 @@ def open_checkpoint(folder: Path) -> Model:
     fields = files.read_json(folder / "config.json")
     with files.interpreting(folder / "config.json"):
         architecture = families.Architecture(encoders.decoder_fields(fields), folder / "config.json")
+    if (folder / "adapter_config.json").exists():
+        _log.warning("%s also holds a LoRA adapter, which applies only where a LoraConfig names it.", folder)
     stored = safetensors.read_folder(folder)
     tensors = {
         _DECODER_PREFIX.sub("model.", name).removeprefix("language_model."): tensor

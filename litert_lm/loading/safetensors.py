@@ -1,7 +1,6 @@
 """safetensors files as views of a read-only mapping. The `safetensors` package would copy each tensor."""
 
 import math
-import os
 from pathlib import Path
 
 import numpy as np
@@ -17,8 +16,12 @@ SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 def read_folder(folder: Path) -> dict[str, np.ndarray]:
-    shards = [SINGLE] if os.path.lexists(folder / SINGLE) else shard_names(folder / INDEX)
-    return {name: tensor for shard in shards for name, tensor in read_file(folder / shard).items()}
+    shards = [SINGLE] if files.is_meant(folder / SINGLE) else shard_names(folder / INDEX)
+    tensors: dict[str, np.ndarray] = {}
+    for shard in shards:
+        tensors |= (own := read_file(folder / shard))
+        files.check_filled(folder / shard, own.values())
+    return tensors
 
 
 def shard_names(index: Path) -> list[str]:

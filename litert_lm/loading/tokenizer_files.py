@@ -14,7 +14,7 @@ from litert_lm.text.metadata import TokenSpec
 class TokenizerFiles:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._path = next(filter(Path.exists, [folder / "tokenizer.json", folder / "tokenizer.model"]), folder)
+        self._path = next(filter(files.is_meant, [folder / "tokenizer.json", folder / "tokenizer.model"]), folder)
         if self._path == folder:
             raise ModelNotFoundError(f"{folder} has no tokenizer; add the model's tokenizer.json or tokenizer.model.")
         files.check_metadata_file(self._path)
@@ -29,7 +29,7 @@ class TokenizerFiles:
         self.chat_template = self._chat_template()
 
     def _chat_template(self) -> str | None:
-        if (path := self._folder / "chat_template.jinja").exists():
+        if files.is_meant(path := self._folder / "chat_template.jinja"):
             return files.read_text(path)
         template = (files.read_optional_json(self._folder / "chat_template.json") | self._config).get("chat_template")
         if isinstance(template, list):

@@ -20,6 +20,7 @@ from litert_lm.media.stage import Input, Stage
 from litert_lm.media.tower import Piece, Tower
 from litert_lm.messages import Media, MediaFile
 from litert_lm.runtime import startup
+from litert_lm.runtime.closing import UntilClosed, release
 from litert_lm.runtime.encoders import Encoders, check_finite
 from litert_lm.runtime.request import Embedded
 from litert_lm.settings import AudioExecutorSettings, EngineSettings, VisionExecutorSettings
@@ -46,12 +47,16 @@ class AudioExecutorProperties:
 class Attachments:
     """Equal bytes give the same attachment, so they are encoded once and prompts that share them share a prefix."""
 
+    _model = UntilClosed[Model]()
+    _decoder = UntilClosed[Executor]()
+    _towers = UntilClosed[dict[str, Tower]]()
+
     def __init__(self, model: Model, settings: EngineSettings, decoder: Executor) -> None:
         self._model, self._decoder = model, decoder
         self._vision = settings.vision_executor_settings or VisionExecutorSettings()
         self._audio = settings.audio_executor_settings or AudioExecutorSettings()
         self._max_images = settings.main_executor_settings.max_num_images
-        self._towers: dict[str, Tower] = {}
+        self._towers = {}
         self._encoders: dict[tuple[str, bool], Encoders] = {}
         self._known: weakref.WeakValueDictionary[tuple[object, ...], Attachment] = weakref.WeakValueDictionary()
         self._latest: deque[Attachment] = deque(maxlen=_KEPT)
@@ -124,6 +129,7 @@ class Attachments:
         self._latest.clear()
         for encoders in list(self._encoders.values()):
             encoders.close()
+        release(self)
 
     def _run(self, kind: str, stage: Stage, inputs: Iterable[Input]) -> Iterator[np.ndarray]:
         is_apart = kind == "image" and self._vision.adapter_backend and stage in self.tower(kind).adapters
@@ -174,6 +180,8 @@ class Attachments:
 def _bytes(part: Media) -> bytes:
     too_large = InvalidArgumentError(f"The {part.kind} has more than {MAX_FILE_BYTES:,} bytes. Make it smaller.")
     if not isinstance(part, MediaFile):
+        if not isinstance(part.bytes, bytes | bytearray | memoryview):
+            raise InvalidArgumentError(f"{type(part).__name__} takes a file's bytes, not {part.bytes!r:.80}.")
         if len(part.bytes) > MAX_FILE_BYTES:
             raise too_large
         return part.bytes

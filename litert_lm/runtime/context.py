@@ -12,7 +12,6 @@ from litert_lm.errors import ClosedError, ContextLengthError, InvalidArgumentErr
 from litert_lm.runtime.benchmark_info import BenchmarkInfo, Turn
 from litert_lm.runtime.picking import Picker, complete_sampler, mask_without, sampler_pick
 from litert_lm.runtime.request import Owner, Request
-from litert_lm.runtime.slots import common_prefix
 from litert_lm.runtime.speculation import SpeculationStats
 from litert_lm.runtime.stream import TextStream
 from litert_lm.settings import (
@@ -25,6 +24,7 @@ from litert_lm.settings import (
 )
 from litert_lm.settings.checks import check_again, check_integer, check_type
 from litert_lm.text.constraint import Constraint
+from litert_lm.text.prefixes import common_prefix
 from litert_lm.text.stops import resolve_stops, stop_strings
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ class DecodeOptions:
     constraint: Constraint | None = None
     stop_strings: Sequence[str] = ()
     stop_tokens: Collection[int] = ()  # beside the session's
-    reply_start: int | None = None  # the position that penalties count from; None is the end of the prompt
+    is_formatted: bool = False  # the constraint says where the reply ends, so the model's stop strings do not
 
     def __post_init__(self) -> None:
         check_integer("max_output_tokens", self.max_output_tokens, 1)
@@ -76,6 +76,10 @@ class Context:
         lora_path = config.lora_config and config.lora_config.lora_path
         self._variant = runtime.adapters.acquire(lora_path, self._owner) if lora_path else None
 
+    @property
+    def is_open(self) -> bool:
+        return self._owner.live and self.runtime.scheduler.is_open
+
     def check_open(self) -> None:
         self.runtime.check_open()
         if not self._owner.live:
@@ -107,7 +111,8 @@ class Context:
         histories = [list(prompt)] + [[] for _ in options[1:]]
         streams = []
         for request, history, each in zip(requests, histories, options, strict=True):
-            strings = () if self.benchmark_params.num_decode_tokens else [*self._stops.strings, *each.stop_strings]
+            own = () if each.is_formatted and self.config.stop_token_ids is None else self._stops.strings
+            strings = () if self.benchmark_params.num_decode_tokens else [*own, *each.stop_strings]
             streams.append(TextStream(self, request, history, strings))
         self.tokens, self._requests = histories[0], requests
         return streams
@@ -116,6 +121,8 @@ class Context:
         """The log-probability of each token of each target, after `prompt`. The context is unchanged."""
         self._begin(prompt)
         self.check_fits(len(prompt) + max(map(len, targets), default=0), "The prompt with its target")
+        for ids in targets:
+            self.runtime.check_tokenised(ids, are_outputs=True)
         # A state cannot be rewound, so the targets run on copies of the prompt's.
         scratch = bool(self.runtime.graph.states)
         scoring = [
@@ -192,6 +199,7 @@ class Context:
         if not tokens:
             raise InvalidArgumentError("The prompt is empty, and this model has no start token.")
         self.check_fits(len(tokens))
+        self.runtime.check_tokenised(tokens)
         self.cancel()
 
     def _prefill_request(self, tokens: list[int]) -> Request:
@@ -216,7 +224,7 @@ class Context:
         fixed = self.benchmark_params.num_decode_tokens
         self.check_fits(len(prompt) + fixed, "The benchmark")
         wanted = len(prompt) + (fixed or options.max_output_tokens or self.config.max_output_tokens or runtime.capacity)
-        picker = self._picker(options, len(prompt) if options.reply_start is None else options.reply_start, candidate)
+        picker = self._picker(options, len(prompt), candidate)
         request = Request(
             list(prompt),
             min(wanted, runtime.capacity),

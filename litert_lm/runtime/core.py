@@ -9,11 +9,14 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from litert_lm.backends.executor import Pick
-from litert_lm.errors import InvalidArgumentError, UnsupportedError
+from litert_lm.errors import ClosedError, InvalidArgumentError, UnsupportedError
+from litert_lm.graph import Graph, ops
+from litert_lm.loading.model import Model
 from litert_lm.runtime import mtp, options, startup
 from litert_lm.runtime.adapters import Adapters
 from litert_lm.runtime.attachments import Attachments
 from litert_lm.runtime.benchmark_info import BenchmarkInfo
+from litert_lm.runtime.closing import UntilClosed, release
 from litert_lm.runtime.context import Context
 from litert_lm.runtime.request import Owner
 from litert_lm.runtime.scheduler import Scheduler
@@ -28,6 +31,10 @@ if TYPE_CHECKING:
 
 
 class Runtime:
+    model = UntilClosed[Model]()
+    graph = UntilClosed[Graph]()
+    adapters = UntilClosed[Adapters]()
+
     def __init__(self, settings: EngineSettings, prompt_hint: str = "") -> None:
         self.settings = settings = copy.deepcopy(settings)
         check_again(settings)
@@ -38,6 +45,7 @@ class Runtime:
             self.model, self.tokenizer, executor = loaded = startup.load(settings, times)
             on_failure.callback(executor.close)
             self.graph, self.capacity = executor.graph, executor.options.capacity
+            self.device_info = executor.device_info
             main.max_cache_slots = main.max_cache_slots or options.default_max_slots(self.graph, executor.options)
             self.options = replace(self.options, max_slots=main.max_cache_slots)
             self.start_ids = start_ids(self.model.text, self.tokenizer)
@@ -144,13 +152,25 @@ class Runtime:
                 f"Token ids must be from 0 to {size - 1}; these run from {min(ids)} to {max(ids)}."
             )
 
+    def check_tokenised(self, ids: list[int], *, are_outputs: bool = False) -> None:
+        """A tokenizer may have more tokens than its model. A model may also read some that it never writes."""
+        if (highest := max(ids, default=0)) < (size := self.graph.output.size):
+            return
+        tables = (value.op.table for value in self.graph.values if isinstance(value.op, ops.Embed))
+        if are_outputs or all(highest >= table.rows for table in tables):
+            raise InvalidArgumentError(
+                f"The tokenizer made token {highest}, {self.tokenizer.decode([highest])!r}, but the model has only "
+                f"{size} tokens. Leave that text out, or use the tokenizer that the model was trained with."
+            )
+
     def wait_until_done(self, timeout: float | None, owner: Owner | None = None) -> None:
         check_number("timeout", timeout, 0)
         self.scheduler.finish(owner, math.inf if timeout is None else time.monotonic() + timeout)
 
     def tidy(self) -> None:
         """Frees what closed sessions leave unused."""
-        self.scheduler.tidy(self.adapters.take_unused())
+        with contextlib.suppress(ClosedError):
+            self.scheduler.tidy(self.adapters.take_unused())
         if self._drafts:
             self._drafts.tidy()
 
@@ -159,3 +179,4 @@ class Runtime:
         self.attachments.close()
         if self._drafts:
             self._drafts.close()
+        release(self)

@@ -10,6 +10,7 @@ from litert_lm.backends.executor import Pick
 from litert_lm.errors import InvalidArgumentError
 from litert_lm.loading.model import SamplerDefaults
 from litert_lm.settings import SamplerConfig
+from litert_lm.text.constraint import mask_of
 
 _CANDIDATE_SEED_STRIDE = 0x9E3779B1  # odd and large, so that candidate 1 of seed 0 is not candidate 0 of seed 1
 
@@ -63,6 +64,4 @@ def sampler_pick(sampler: SamplerConfig, candidate: int) -> Pick:
 def mask_without(tokens: Collection[int], vocabulary_size: int) -> np.ndarray:
     if max(tokens) >= vocabulary_size:
         raise InvalidArgumentError(f"Suppressed token {max(tokens)} is outside the vocabulary of {vocabulary_size}.")
-    allowed = np.arange(-(-vocabulary_size // 32) * 32) < vocabulary_size
-    allowed[list(tokens)] = False
-    return np.packbits(allowed, bitorder="little").view(np.uint32)
+    return ~mask_of(tokens, vocabulary_size)

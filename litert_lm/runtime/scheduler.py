@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from litert_lm.backends.executor import Executor
 from litert_lm.errors import ClosedError, DeviceError, LiteRtLmError
 from litert_lm.graph import Graph
+from litert_lm.runtime.closing import UntilClosed, release
 from litert_lm.runtime.options import RuntimeOptions
 from litert_lm.runtime.pipeline import Pipeline
 from litert_lm.runtime.request import Owner, Request
@@ -24,6 +25,10 @@ _RECHECK_SECONDS = 0.05  # in case Ctrl-C stops the stepping thread before it wa
 
 class Scheduler:
     """Any thread may call any method. To cancel a request, set its `cancelled`, which is safe in a finaliser too."""
+
+    executor = UntilClosed[Executor]()
+    slots = UntilClosed[Slots]()
+    pipeline = UntilClosed[Pipeline]()
 
     def __init__(self, executor: Executor, options: RuntimeOptions) -> None:
         self.executor = executor
@@ -41,6 +46,10 @@ class Scheduler:
         self._stepped = threading.Condition()
         self._sleepers = 0
         _schedulers.add(self)
+
+    @property
+    def is_open(self) -> bool:
+        return not self._closed
 
     def check_open(self) -> None:
         if self._closed:
@@ -156,11 +165,11 @@ class Scheduler:
                     self._free()
 
     def _free(self) -> None:
-        if self.slots.all:
-            self.slots.all, self._running = [], []
+        with contextlib.suppress(ClosedError):  # freed already
+            executor, self._running, self._unused_variants = self.executor, [], []
             self._waiting.clear()
-            self.pipeline.unread.clear()
-            self.executor.close()
+            release(self)
+            executor.close()
 
     def _step_or_sleep(self) -> None:
         if self._stepper is None:

@@ -8,23 +8,12 @@ from litert_lm.backends.executor import Executor
 from litert_lm.errors import OutOfMemoryError
 from litert_lm.graph import Graph
 from litert_lm.runtime.request import Owner, Request
+from litert_lm.text.prefixes import common_prefix
 
 _logger = logging.getLogger(__name__)
 
 _WORTH_REUSING = 8  # tokens of another session's
 _WORTH_WAITING_FOR = 32  # tokens that another request is about to prefill
-
-
-def common_prefix(first: list[int], second: list[int]) -> int:
-    """Bisects with slices, so that the tokens are compared in C."""
-    same, most = 0, min(len(first), len(second))
-    while same < most:
-        middle = (same + most + 1) // 2
-        if first[same:middle] == second[same:middle]:
-            same = middle
-        else:
-            most = middle - 1
-    return same
 
 
 @dataclass(eq=False, slots=True)

@@ -100,6 +100,10 @@ class TextStream:
         self._deltas.append(delta)
         return token, delta
 
+    def stop(self) -> None:
+        """For a reader that finds stop strings by itself."""
+        self._finish(FinishReason.STOP)
+
     def close(self) -> None:
         if self.finish_reason is None:
             self._finish(FinishReason.CANCELLED)

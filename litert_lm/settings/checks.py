@@ -4,6 +4,7 @@ import dataclasses
 import math
 import numbers
 import operator
+from collections.abc import Collection, Hashable
 from typing import Any
 
 from litert_lm.errors import InvalidArgumentError
@@ -14,6 +15,21 @@ def check_integer(name: str, value: object, least: float = 0) -> None:
     if value is not None and (isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least):
         bound = f" of {least} or more" if math.isfinite(least) else ""
         raise InvalidArgumentError(f"{name} must be an integer{bound}, not {value!r}.")
+
+
+def check_integers(name: str, values: object, least: float = 0) -> None:
+    """None passes: it means unset."""
+    if values is not None and not isinstance(values, Collection):
+        raise InvalidArgumentError(f"{name} must be a list of integers, not {values!r}.")
+    for value in () if values is None else values:
+        check_integer(f"Each of {name}", value, least)
+
+
+def as_flag(name: str, value: object) -> bool | None:
+    """Truthiness would take "False", or a number that was meant for the next argument, as true."""
+    if value is not None and not (isinstance(value, Hashable) and value in (0, 1)):
+        raise InvalidArgumentError(f"{name} must be True or False, not {value!r}.")
+    return None if value is None else bool(value)
 
 
 def check_number(name: str, value: object, least: float = -math.inf, most: float = math.inf) -> None:
@@ -33,13 +49,16 @@ def check_type(name: str, value: object, *kinds: type) -> None:
 def check_again(settings: object) -> None:
     """Checks a dataclass and those inside it, whose fields may have been assigned since they were made.
 
-    NumPy's numbers become Python's, because arithmetic on them wraps around.
+    None becomes the field's default. NumPy's numbers become Python's, because arithmetic on them wraps around.
     """
     if dataclasses.is_dataclass(settings):
         getattr(settings, "__post_init__", lambda: None)()
         for field in dataclasses.fields(settings):
             check_again(value := getattr(settings, field.name))
-            if (plain := _plain(value)) is not value:
+            plain = as_flag(field.name, value) if field.type in (bool, bool | None) else _plain(value)
+            if plain is None and field.default is not dataclasses.MISSING:
+                plain = field.default
+            if plain is not value:
                 object.__setattr__(settings, field.name, plain)
 
 
@@ -47,4 +66,6 @@ def _plain(value: Any) -> Any:
     if type(value) in (list, tuple, set, frozenset):
         items = list(map(_plain, value))
         return value if all(map(operator.is_, items, value)) else type(value)(items)
-    return value.item() if isinstance(value, numbers.Real) and hasattr(value, "item") else value
+    if not isinstance(value, numbers.Real) or isinstance(value, int) or type(value) is float:
+        return value
+    return int(value) if isinstance(value, numbers.Integral) else float(value)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from litert_lm.errors import InvalidArgumentError, UnsupportedError
-from litert_lm.settings.checks import check_integer, check_number, check_type
+from litert_lm.settings.checks import as_flag, check_integer, check_integers, check_number, check_type
 from litert_lm.settings.enums import LiteRtLmConstraintProviderType, SpeculativeDecodingMode
 
 _MAX_PENALTY = 1e20  # so that a penalised logit stays within float32
@@ -66,8 +66,7 @@ class SuppressTokensConfig:
     def __post_init__(self) -> None:
         if isinstance(self.suppress_tokens, Iterator):
             self.suppress_tokens = list(self.suppress_tokens)
-        for token in () if self.suppress_tokens is None else self.suppress_tokens:
-            check_integer("Each of suppress_tokens", token)
+        check_integers("suppress_tokens", self.suppress_tokens)
 
 
 @dataclass(slots=True)
@@ -120,6 +119,8 @@ class LoraConfig:
 
     def __post_init__(self) -> None:
         check_type("lora_path", self.lora_path, str, os.PathLike)
+        if self.lora_path == "":
+            raise InvalidArgumentError("lora_path is empty. For no adapter, leave it None.")
         if self.audio_lora_path:
             raise UnsupportedError("An audio encoder takes no LoRA adapter, so leave audio_lora_path unset.")
 
@@ -146,11 +147,11 @@ def with_speculation_flag(
     config: SpeculativeDecodingConfig | None, enable: bool | None
 ) -> SpeculativeDecodingConfig | None:
     """Folds in the deprecated keyword `enable_speculative_decoding`. Call it straight from the public method."""
-    if enable is None:
+    if (enable := as_flag("enable_speculative_decoding", enable)) is None:
         return config
     warnings.warn("enable_speculative_decoding is deprecated; use speculative_decoding_config.", DeprecationWarning, 3)
     config = config or SpeculativeDecodingConfig()
-    return config if config.mode is not None else replace(config, mode=SpeculativeDecodingMode(bool(enable)))
+    return config if config.mode is not None else replace(config, mode=SpeculativeDecodingMode(enable))
 
 
 @dataclass(slots=True)
@@ -169,5 +170,10 @@ class SessionConfig:
         check_type("lora_config", self.lora_config, LoraConfig)
         check_type("speculative_decoding_config", self.speculative_decoding_config, SpeculativeDecodingConfig)
         check_integer("num_output_candidates", self.num_output_candidates, 1)
-        if not all(isinstance(ids, list | tuple) and ids for ids in self.stop_token_ids or ()):
-            raise InvalidArgumentError(f"stop_token_ids must be lists of ids, not {self.stop_token_ids!r}.")
+        if isinstance(self.stop_token_ids, Iterator):
+            self.stop_token_ids = list(self.stop_token_ids)
+        check_type("stop_token_ids", self.stop_token_ids, Collection)
+        for ids in self.stop_token_ids or ():
+            if not (isinstance(ids, list | tuple) and ids):
+                raise InvalidArgumentError(f"stop_token_ids must be lists of ids, not {self.stop_token_ids!r}.")
+            check_integers("stop_token_ids", ids)

@@ -7,7 +7,7 @@ from typing import Self
 
 from litert_lm.errors import InvalidArgumentError, UnsupportedError
 from litert_lm.settings.backend import CPU, GPU, Backend
-from litert_lm.settings.checks import check_integer, check_type
+from litert_lm.settings.checks import check_integer, check_integers, check_type
 from litert_lm.settings.decoding import SpeculativeDecodingConfig
 from litert_lm.settings.enums import ActivationDataType
 
@@ -49,8 +49,7 @@ class GpuArtisanConfig:
         check_integer("num_decode_steps_per_sync", self.num_decode_steps_per_sync, 1)
         check_integer("sequence_batch_size", self.sequence_batch_size)
         check_integer("max_top_k", self.max_top_k, 1)
-        for rank in self.supported_lora_ranks:
-            check_integer("Each of supported_lora_ranks", rank, 1)
+        check_integers("supported_lora_ranks", self.supported_lora_ranks, 1)
         if self.use_submodel:
             raise UnsupportedError("No supported model file has a submodel, so leave use_submodel False.")
 
@@ -93,8 +92,7 @@ class AdvancedSettings:
     disable_delegate_clustering: bool = False
 
     def __post_init__(self) -> None:
-        for size in self.prefill_batch_sizes:
-            check_integer("Each of prefill_batch_sizes", size, 1)
+        check_integers("prefill_batch_sizes", self.prefill_batch_sizes, 1)
         check_integer("num_output_candidates", self.num_output_candidates, 1)
         check_integer("num_logits_to_print_after_decode", self.num_logits_to_print_after_decode)
         check_type("preferred_device_substr", self.preferred_device_substr, str)

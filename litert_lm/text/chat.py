@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from litert_lm.errors import TemplateError
 from litert_lm.messages import Message, Text, ToolCall, ToolResponse
 from litert_lm.text.attachment import Attachment
 from litert_lm.text.builtin_templates import builtin_template
@@ -25,7 +26,7 @@ _KNOWN_CHANNELS = (Channel("thought", "<|channel>thought\n", "<channel|>"), Chan
 class ChatFormat:
     def __init__(self, metadata: TextMetadata, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
-        source = metadata.chat_template or builtin_template(metadata, tokenizer.markers)
+        self._source = source = metadata.chat_template or builtin_template(metadata, tokenizer.markers)
         self._template = Template(source)
         self.syntax = syntax = choose_syntax(source, metadata.family)
         self._dialect = Dialect(self._render, syntax)
@@ -50,8 +51,17 @@ class ChatFormat:
         control, closing = self.tokenizer.control_tokens, self._dialect.after_reply.lstrip()
         return tuple(token for text, token in control.items() if closing.startswith(text) or text in self.syntax.stops)
 
+    def check_shows_messages(self) -> None:
+        """A file's name, or an error page saved in its place, is valid Jinja too."""
+        if self._dialect.leaves_out_messages:
+            raise TemplateError(
+                f"The chat template {self._source!r:.80} leaves out the user's message. "
+                "It must be Jinja source that prints `messages`."
+            )
+
     def encode_prompt(self, user_text: str) -> list[int]:
         """A conversation of one user message, ready for the reply."""
+        self.check_shows_messages()
         return self.empty_transcript.with_prompt(self.render(self.entries(Message.user(user_text)))).ids
 
     def entries(

@@ -12,6 +12,7 @@ from litert_lm.text.tools.syntax import Function, ToolSyntax, to_text
 Entry: TypeAlias = dict[str, Any]  # a message as a template reads it
 
 _SOUGHT = "sought_9f2c"
+_SOUGHT_BOTH_WAYS = _SOUGHT, [{"type": "text", "text": _SOUGHT}]
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": []}
 _FUNCTION = {"name": "probe_9f2c", "description": "A probe.", "parameters": _PARAMETERS}
 
@@ -70,6 +71,14 @@ class Dialect:
         return [{"type": "function", "function": function} for function in functions]
 
     @functools.cached_property
+    def leaves_out_messages(self) -> bool:
+        try:
+            texts = [self._render([{"role": "user", "content": content}], None) for content in _SOUGHT_BOTH_WAYS]
+        except TemplateError:  # it reads them, or it needs the caller's variables
+            return False
+        return _SOUGHT not in "".join(texts).lower()
+
+    @functools.cached_property
     def takes_system(self) -> bool:
         return _SOUGHT in self._trial([self.text_entry("system", _SOUGHT), self.text_entry("user", "a")])
 
@@ -84,9 +93,8 @@ class Dialect:
 
     @functools.cached_property
     def _takes_strings(self) -> bool:
-        if _SOUGHT in self._trial([{"role": "user", "content": _SOUGHT}]):
-            return True
-        return _SOUGHT not in self._trial([{"role": "user", "content": [{"type": "text", "text": _SOUGHT}]}])
+        shown = (_SOUGHT in self._trial([{"role": "user", "content": content}]) for content in _SOUGHT_BOTH_WAYS)
+        return next(shown) or not next(shown)
 
     @functools.cached_property
     def _preformats(self) -> bool:

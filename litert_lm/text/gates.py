@@ -4,16 +4,9 @@ from collections.abc import Collection
 
 import numpy as np
 
-from litert_lm.text.constraint import Constraint
+from litert_lm.text.constraint import Constraint, mask_of
 from litert_lm.text.metadata import Channel
 from litert_lm.text.tokenizer import Detokenizer, Tokenizer
-
-
-def mask_of(tokens: Collection[int], width: int) -> np.ndarray:
-    mask = np.zeros(-(-width // 32), np.uint32)
-    for token in tokens:
-        mask[token // 32] |= np.uint32(1 << token % 32)
-    return mask
 
 
 class AfterMarker:

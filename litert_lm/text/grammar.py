@@ -19,6 +19,12 @@ from litert_lm.text.tools.syntax import Function, ToolSyntax
 if TYPE_CHECKING:
     import llguidance
 
+# JSON Schema ignores keys that it does not know, so without one of these any value would match.
+_SCHEMA_KEYWORDS = {
+    "type", "enum", "const", "$ref", "anyOf", "oneOf", "allOf", "not", "if", "properties", "patternProperties",
+    "additionalProperties", "required", "items", "prefixItems", "pattern",
+}  # fmt: skip
+
 
 class _GrammarConstraint:
     def __init__(self, matcher: "llguidance.LLMatcher", words: int) -> None:
@@ -120,5 +126,7 @@ def _answer(lark: Lark, response_format: ResponseFormat | None) -> str:
             return lark.regex(pattern)
         case ResponseFormat(type=ResponseFormat.Type.JSON_OBJECT, schema_or_pattern=str(schema)):
             parsed = json.loads(ResponseFormat.json(schema).schema_or_pattern)
+            if isinstance(parsed, dict) and parsed and _SCHEMA_KEYWORDS.isdisjoint(parsed):
+                raise InvalidArgumentError(f"A JSON schema needs a 'type', and this has only the keys {list(parsed)}.")
             return lark.json({"type": "object"} if parsed == {} else parsed)  # servers send {} for OpenAI's json_object
     raise InvalidArgumentError(f"Make a response_format with ResponseFormat.json or .regex, not {response_format!r}.")

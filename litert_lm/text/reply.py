@@ -25,8 +25,12 @@ class ReplyReader:
         *,
         inside: Channel | None = None,
         answer_is_data: bool = False,
+        stop_strings: Sequence[str] = (),
     ) -> None:
-        """Calls are read only if there are `functions`. Once an answer that is data begins, markers are just text."""
+        """Calls are read only if there are `functions`. Once an answer that is data begins, markers are just text.
+
+        `stop_strings` count in the answer alone.
+        """
         self._syntax, self._functions, self._answer_is_data = syntax, functions, answer_is_data
         self._openings: dict[str, Channel | None] = {channel.start: channel for channel in channels}
         if functions and syntax.opening:
@@ -36,14 +40,17 @@ class ReplyReader:
         self._may_be_bare_call = bool(functions) and not syntax.opening
         self._after_marker = False  # blank lines between a closing marker and the answer are layout
         self._holdback = Holdback([inside.end] if inside else self._openings)
+        self._stops = Holdback(stop_strings)
+        self.stopped = False
         self._deltas: list[Delta] = []
         self.calls: list[ToolCall] = []
 
     def push(self, text: str) -> list[Delta]:
         count = len(self._deltas)
         self._take(self._holdback.push(text))
-        while (marker := self._holdback.found) is not None:
+        while (marker := self._holdback.found) is not None and not self.stopped:
             rest = self._holdback.rest
+            self._release_false_stop()
             self._holdback = Holdback(self._cross(marker))
             self._take(self._holdback.push(rest))
         return self._deltas[count:]
@@ -54,6 +61,7 @@ class ReplyReader:
         self._take(self._holdback.flush())
         if self._call is not None:
             self._end_call("", complete)
+        self._release_false_stop()
         return self._deltas[count:]
 
     def message(self) -> Message:
@@ -65,6 +73,8 @@ class ReplyReader:
         return Message.model(answer if answer or not self.calls else None, self.calls, channels)
 
     def _take(self, text: str) -> None:
+        if self.stopped:
+            return
         if self._call is not None:
             self._call.append(text)
         elif self._channel:
@@ -79,6 +89,16 @@ class ReplyReader:
                     return
             if self._answer_is_data and self._openings:
                 text, self._openings, self._holdback = text + self._holdback.release(), {}, Holdback(())
+            self._answer(text)
+
+    def _answer(self, text: str) -> None:
+        if not self.stopped:
+            if text := self._stops.push(text):
+                self._deltas.append((None, text))
+            self.stopped = self._stops.found is not None
+
+    def _release_false_stop(self) -> None:
+        if text := self._stops.flush():
             self._deltas.append((None, text))
 
     def _cross(self, marker: str) -> Sequence[str]:
@@ -106,4 +126,4 @@ class ReplyReader:
             self.calls += calls
             self._after_marker = True
         else:
-            self._deltas.append((None, self._syntax.opening + body + closing))
+            self._answer(self._syntax.opening + body + closing)

@@ -10,6 +10,7 @@ import tokenizers  # takes 2 ms here, and 100 on a thread that must wait for the
 
 from litert_lm.errors import InvalidArgumentError, ModelFormatError
 
+MOST_CHARACTERS_IN_A_TOKEN = 256  # in practice: it lets a text that is far too long be refused unread
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 # Files do not always flag their control tokens. This tells <start_of_turn> and <|user|> from Gemma's <table>.
 _CONTROL_SHAPE = re.compile(r"(?=.*[_|｜])(?=.*[A-Za-z\"])[<\[].+[>\]]|</?think>|<escape>")

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 from litert_lm.text.attachment import encode_tagged
+from litert_lm.text.prefixes import common_prefix, starting_with
 from litert_lm.text.tokenizer import Detokenizer, Tokenizer
 
 
@@ -34,10 +35,9 @@ class Transcript:
 
         `rows` has the positions that each attachment's tag stands for.
         """
-        kept = self._cut(shared_length(self.text, text))
+        kept = self._cut(common_prefix(self.text, text))
         ids = encode_tagged(self.tokenizer, text[len(kept.text) :], rows or {}, continuation=bool(kept.ids))
-        if not kept.ids and ids[: len(self.start_ids)] != self.start_ids:
-            ids = self.start_ids + ids
+        ids = ids if kept.ids else starting_with(self.start_ids, ids)
         return kept._extended(text[len(kept.text) :], ids, generated=False)
 
     def _extended(self, text: str, ids: Sequence[int], generated: bool) -> Self:
@@ -82,13 +82,3 @@ class Transcript:
                 if limit + len(marker) <= shared:
                     return limit, position
         return None
-
-
-def shared_length(first: str, second: str) -> int:
-    if second.startswith(first):
-        return len(first)
-    low, high = 0, len(first)  # the texts agree up to low, and differ before high
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (middle, high) if second.startswith(first[low:middle], low) else (low, middle)
-    return low

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from litert_lm.errors import TemplateError
 from litert_lm.text.dialect import Entry
-from litert_lm.text.transcript import shared_length
+from litert_lm.text.prefixes import common_prefix
 
 _MOST_ENTRIES = 12  # after the gap, before it is widened
 _KEPT_TURNS = 3  # templates treat the first turn and the last few specially
@@ -40,7 +40,7 @@ def _without(gap: range, render: Callable[[Sequence[Entry]], str], entries: Sequ
         shorter = render([*entries[: gap.start], *entries[gap.stop :]])
     except TemplateError:
         return Window(can_widen=False)
-    start = shared_length(shorter, text)
+    start = common_prefix(shorter, text)
     stop = start + len(text) - len(shorter)
     if stop <= start or text[stop:] != shorter[start:]:
         return Window(can_widen=False)

@@ -117,7 +117,7 @@ def tools(engine):
     call = '<tool_call>{"name":"clock","arguments":{"city":"Oslo"}}</tool_call>'
     forced = lm.ResponseFormat.regex(re.escape(call))
     settings = {"tools": [clock], "automatic_tool_calling": False, "constrained_decoding_config": CONSTRAINED}
-    settings["chat_template"] = "{% for tool in tools %}{{ tool.function.name }}{% endfor %}{{ messages | length }}"
+    settings["chat_template"] = "{% for tool in tools %}{{ tool.function.name }}{% endfor %}{{ messages }}"
     with engine.create_conversation(**settings) as chat:
         yield "tool call", chat.send_message(QUESTION, response_format=forced)
     with engine.create_conversation(**settings) as chat:

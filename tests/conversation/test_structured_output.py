@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import re
 
@@ -61,3 +62,12 @@ def test_the_empty_schema_is_any_object(puppet):
     chat, any_object = puppet.chat(thinking_config=lm.ThinkingConfig(False)), lm.ResponseFormat.json({})
     assert str(chat.send_message("q", response_format=any_object)) == '{"a": [1]}'
     assert str(chat.send_message("q", response_format=any_object, max_output_tokens=1)) == "{"
+
+
+def test_the_models_stop_strings_do_not_cut_a_format(puppet):
+    runtime, form = puppet.engine._runtime, lm.ResponseFormat.regex("a User: b")
+    runtime.stops = dataclasses.replace(runtime.stops, strings=("User:",))
+    assert str(puppet.chat().send_message("q", response_format=form)) == "a User: b"
+    assert puppet.engine.generate("q", response_format=form) == "a User: b"
+    puppet.says("a User: b")
+    assert str(puppet.chat().send_message("q")) == "a "

@@ -71,3 +71,12 @@ def test_a_reply_with_a_format_cannot_end_while_thinking(puppet):
     puppet.says("<think>a")
     reply = puppet.chat().send_message("q", response_format=DIGITS, thinking_config=lm.ThinkingConfig(True, 5))
     assert str(reply).isdigit()
+
+
+@pytest.mark.parametrize("limit", [None, 15])
+def test_stop_strings_count_in_the_answer_alone(puppet, limit):
+    """With the limit, the stop string ends on the last token allowed."""
+    puppet.says("<think>a\n\nb</think>\n\nc\nd e\n\nf")
+    stream = puppet.chat().send_message_async("q", stop_strings="\n\n", max_output_tokens=limit)
+    assert "".join(map(str, stream)) == str(stream.message) == "c\nd e"
+    assert (stream.message.channels, stream.finish_reason) == ({"thought": "a\n\nb"}, "stop")

@@ -280,3 +280,10 @@ def test_constrained_decoding_makes_a_call_valid(puppet):
 def test_bad_tools_are_refused(puppet, tools):
     with pytest.raises(lm.InvalidArgumentError):
         puppet.chat(tools=tools)
+
+
+def test_a_stop_string_does_not_cut_a_call(puppet):
+    puppet.says("So" + call("add", a=1), "Two\nand more")
+    chat = puppet.chat(tools=[add])
+    assert (str(chat.send_message("q", stop_strings=["\n", "o!"])), results(chat)) == ("Two", [2])
+    assert str(chat.history[1]) == "So"

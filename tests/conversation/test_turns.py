@@ -250,11 +250,13 @@ def test_a_closed_conversation_refuses(puppet):
 
 
 def test_extra_context_and_penalties_act(puppet):
-    chat = puppet.chat(chat_template="{{ mood }}{{ enable_thinking }}", extra_context={"mood": "calm"})
+    chat = puppet.chat(
+        chat_template="{{ mood }}{{ enable_thinking }}{{ messages[0].content }}", extra_context={"mood": "calm"}
+    )
     ban = lm.NoRepeatNgramConfig(1)
     chat.send_message("q", max_output_tokens=40, no_repeat_ngram_config=ban, thinking_config=lm.ThinkingConfig())
-    assert TOKENIZER.decode(chat._context.tokens[:8]) == "calmTrue"
-    generated = chat._context.tokens[8:]
+    assert TOKENIZER.decode(chat._context.tokens[:9]) == "calmTrueq"
+    generated = chat._context.tokens[9:]
     assert len(set(generated)) == len(generated) > 20
 
 
@@ -277,3 +279,34 @@ def test_turns_of_a_converted_model_equal_a_cold_run(tiny_models, backend, name)
         cold = engine.create_session(apply_prompt_template=False, max_output_tokens=6)
         cold.run_prefill([tokens[:-count]])
         assert cold.run_decode().token_ids == [tokens[-count:]]
+
+
+@pytest.mark.parametrize("closed", ["nothing", "conversation", "engine"])
+def test_the_history_has_a_stream_that_was_left_but_is_still_held(puppet, closed):
+    puppet.says("abc")
+    chat = puppet.chat()
+    next(stream := chat.send_message_async("q"))
+    if closed != "nothing":
+        (chat if closed == "conversation" else puppet.engine).close()
+        with pytest.raises(lm.ClosedError):
+            next(stream)
+    assert list(map(str, chat.history)) == ["q", "a"]
+
+
+def test_a_stream_that_is_closed_unread_was_cancelled(puppet):
+    chat = puppet.chat()
+    (stream := chat.send_message_async("q")).close()
+    assert (stream.finish_reason, list(stream), chat.history) == ("cancelled", [], [])
+
+
+def test_ctrl_c_as_a_reply_is_recorded_loses_nothing(puppet, monkeypatch):
+    def interrupt(*_):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    puppet.says("abc")
+    chat = puppet.chat()
+    monkeypatch.setattr(type(chat._history), "replied", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        chat.send_message("q")
+    assert list(map(str, chat.history)) == ["q", "abc"]

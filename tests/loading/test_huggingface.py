@@ -101,3 +101,17 @@ def test_a_damaged_config(content, folder):
     (folder / "config.json").write_bytes(content)
     with pytest.raises(ModelFormatError, match=r"config\.json"):
         open_model(folder)
+
+
+@pytest.mark.parametrize("name", ["chat_template.jinja", "tokenizer_config.json", "generation_config.json"])
+def test_a_link_to_nothing_is_not_an_absent_file(folder, name):
+    (folder / name).unlink(missing_ok=True)
+    (folder / name).symlink_to(folder / "blobs" / "gone")
+    with pytest.raises(ModelNotFoundError, match=name):
+        open_model(folder)
+
+
+def test_an_adapter_beside_the_model_is_mentioned(folder, caplog):
+    (folder / "adapter_config.json").write_text("{}")
+    open_model(folder)
+    assert "LoraConfig" in caplog.text

@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from benchmarks.random_gguf import write_gguf
+from benchmarks.random_shapes import config
 from litert_lm.errors import ModelFormatError, ModelNotFoundError
 from litert_lm.loading import GraphOptions, open_model
 from tests.support.checkpoints import TINY_CONFIGS, tiny_checkpoint
@@ -68,3 +69,17 @@ def test_something_else_saved_as_the_file(name, cause, tmp_path):
     (tiny_checkpoint(tmp_path, "llama") / name).write_bytes(NOT_THE_FILE[cause])
     with pytest.raises(ModelFormatError, match=f"{name} {cause}.*; "):
         open_model(tmp_path / name if name.startswith("a.") else tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["gguf", "safetensors", "litertlm"])
+def test_a_download_that_was_made_full_size_and_half_filled_is_refused(tiny_models, tmp_path, kind):
+    if kind == "gguf":
+        path = write_gguf(config("llama", 320, 256, 288, 2, 4, 2, 64), tmp_path / "model.gguf", "Q4_K_M")
+    elif kind == "safetensors":
+        path = tiny_checkpoint(tmp_path, "llama") / "model.safetensors"
+    else:
+        path = shutil.copyfile(tiny_models / "llama_f32.litertlm", tmp_path / "model.litertlm")
+    data = path.read_bytes()
+    path.write_bytes(data[: len(data) // 2].ljust(len(data), b"\0"))
+    with pytest.raises(ModelFormatError, match="download"):
+        open_model(path).load_graph(GraphOptions())

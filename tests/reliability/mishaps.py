@@ -36,6 +36,17 @@ def drop_streams(engine):
         live_stream(engine)
 
 
+def leave_and_cancel_replies(engine):
+    with engine.create_conversation(max_output_tokens=4) as chat:
+        next(chat.send_message_async("a"))
+        next(stream := chat.send_message_async("b"))
+        (canceller := threading.Thread(target=chat.cancel_process)).start()
+        canceller.join()
+        assert stream.finish_reason == "cancelled"
+        assert chat.send_message("c").finish_reason != "cancelled" and len(chat.history) == 6
+    assert raises(lm.ClosedError, lambda: chat.send_message("d"))
+
+
 def press_ctrl_c(engine):
     def work():
         threading.Timer(delay, _thread.interrupt_main).start()
@@ -73,18 +84,22 @@ def fork(engine):
 
 engine = lm.Engine(model, backend, 64)
 expected = engine.generate("Hello", max_output_tokens=6)
-for mishap in [drop_streams, press_ctrl_c, send_odd_text, overfill] + [fork] * hasattr(os, "fork"):
+for mishap in [drop_streams, leave_and_cancel_replies, press_ctrl_c, send_odd_text, overfill] + [fork] * hasattr(
+    os, "fork"
+):
     mishap(engine)
     check(engine)
 
 stream = live_stream(engine)
+next(reply := engine.create_conversation().send_message_async("a"))
 closer = threading.Thread(target=engine.close)
 closer.start()
 closer.join()
-assert raises(lm.ClosedError, lambda: list(stream))
+assert raises(lm.ClosedError, lambda: list(stream)) and raises(lm.ClosedError, lambda: list(reply))
 
-# The process ends with an open engine and an unfinished stream.
+# The process ends with an open engine and unfinished streams.
 engine = lm.Engine(model, backend, 64)
 check(engine)
 stream = live_stream(engine)
+next(reply := engine.create_conversation().send_message_async("a"))
 print("survived")

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import litert_lm as lm
-from litert_lm.runtime.slots import common_prefix
+from litert_lm.text.prefixes import common_prefix
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.engines import cold_run, decode, prefilled, random_ids
 from tests.support.executors import executor_of

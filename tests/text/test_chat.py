@@ -40,12 +40,14 @@ def test_a_real_models_prompt_equals_that_of_transformers(smollm2):
     [("{{ bos_token }}a", "<bos>", "<bos>a"), ("<bos>a", (2,), "<bos>a"), ("a", (2,), "<bos>a"), ("a", None, "a")],
 )
 def test_one_start_token_or_none(template, start, expected):
-    assert text_of(["q"], chat_template=template, start_token=start, special_tokens={"bos_token": "<bos>"}) == expected
+    template += "{{ messages[0].content }}"
+    assert text_of([""], chat_template=template, start_token=start, special_tokens={"bos_token": "<bos>"}) == expected
 
 
 def test_without_a_named_end_token_a_template_gets_the_first_stop():
     assert (
-        text_of(["q"], chat_template="{{ 'a' + eos_token }}", stop_tokens=("User:", ".<turn|>\n", (1,))) == "a<turn|>"
+        text_of(["a"], chat_template="{{ messages[0].content + eos_token }}", stop_tokens=("User:", ".<turn|>\n", (1,)))
+        == "a<turn|>"
     )
 
 

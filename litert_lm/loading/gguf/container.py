@@ -64,6 +64,7 @@ class _Reader:
             tensors[name] = Stored(kind, shape, self._take(math.prod(shape[:-1]) * row_bytes).reshape(-1, row_bytes))
         if sum(tensor.data.size for tensor in tensors.values()) > len(self._data):
             raise files.damaged(self._path, "its tensors overlap")
+        files.check_filled(self._path, (tensor.data for tensor in tensors.values()))
         return metadata, tensors
 
     def _take(self, length: int) -> np.ndarray:
