@@ -36,7 +36,8 @@ def _emulated(source, side, size):
         functions[name := f"store_{array}"] = f"(first: u32, given: Sums, stride: u32) {{ {body} }}"
         return f"{name}("
 
-    term = f"m[n / {side * side}u][n % {side}u] += l[n / {side * side}u][n / {side}u % {side}u] * r[n / {side}u % {side}u][n % {side}u];"
+    row, inner, column = f"[n / {side**2}u]", f"[n / {side}u % {side}u]", f"[n % {side}u]"
+    term = f"m{row}{column} += l{row}{inner} * r{inner}{column};"
     functions["subgroupMatrixMultiplyAccumulate"] = (
         "(left: Sums, right: Sums, sums: Sums) -> Sums { var l = left; var r = right; var m = sums; "
         f"for (var n = 0u; n < {side**3}u; n++) {{ {term} }} return m; }}"
