@@ -89,7 +89,7 @@ class Conversation:
         self.messages = messages or []  # the preface, as given; `history` has the turns too
         self.tools = tools or []
         self.tool_event_handler = tool_event_handler
-        self.automatic_tool_calling = as_flag("automatic_tool_calling", automatic_tool_calling) is not False
+        self.automatic_tool_calling = bool(as_flag("automatic_tool_calling", automatic_tool_calling))
         self.extra_context = dict(extra_context or {})
         self.thinking_config = thinking_config
         self.sampler_config = sampler_config
@@ -144,7 +144,6 @@ class Conversation:
     def send_message(self, message: MessageLike, **options: Unpack[SendOptions]) -> Message:
         """Returns the reply, after any tools that the model calls have run."""
         stream = self.send_message_async(message, **options)
-        self._turns.make_way()
         with self._turns.held():
             for _ in stream:
                 pass
@@ -223,10 +222,10 @@ class Conversation:
             progress.is_live, progress.round = False, None
 
     def _tool_loop(self, message: Message, rules: Rules, progress: Progress) -> Generator[Message, None, None]:
-        usage = Usage()
+        usage, unsent = Usage(), [message]
         for rounds_done in range(MAX_TOOL_ROUNDS + 1):
             with self._context.tokenizing():
-                history = self._history.adding([message]).prompted(self._variables(rules.thinking))
+                history = self._history.adding(unsent).prompted(self._variables(rules.thinking))
             progress.round = current = Round(self._context, history, rules)
             if progress.cancelled:
                 progress.cancel()
@@ -255,5 +254,6 @@ class Conversation:
             if results is None:
                 yield Message.model(None, reply.tool_calls)
                 return
+            self._history, unsent = self._history.adding([as_message(results)]), []
             # A tool choice is for the caller's message; a forced call would otherwise repeat for ever.
-            message, rules = as_message(results), replace(rules, choice=self._toolbox.choose(None))
+            rules = replace(rules, choice=self._toolbox.choose(None))

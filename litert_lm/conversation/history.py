@@ -104,7 +104,7 @@ class History:
 
     def prompted(self, variables: Mapping[str, Any]) -> Self:
         """With a transcript that ends where the model's reply begins."""
-        self.format.check_shows_messages()
+        self.format.check_shows_messages(variables)
         window = self.window if repr(variables) == self.variables else Window()
         text, window = window.render(
             lambda kept: self.format.render(kept, self.system, self.tools, variables), self.entries

@@ -65,7 +65,7 @@ class Round:
     def end(self) -> tuple[Message, History]:
         """The message as far as it was read, and the history with it. It may be called again."""
         self.source.close()
-        self._reader.finish(complete=False)
+        self._reader.finish(complete=False, unread=True)
         message = self._reader.message()
         history = self._history.replied(message, self.source.tokens)
         calls_tools = self._reader.calls and self.source.finish_reason is FinishReason.STOP

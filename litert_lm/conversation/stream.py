@@ -4,13 +4,16 @@ import collections
 import contextvars
 import functools
 import inspect
+import sys
 import threading
+import time
 import weakref
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
+from litert_lm.conversation.coroutines import RECHECK_SECONDS
 from litert_lm.conversation.rounds import Round
 from litert_lm.errors import ClosedError, InvalidArgumentError
 from litert_lm.messages import Message, Usage
@@ -20,6 +23,7 @@ from litert_lm.settings import FinishReason
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
+_SECONDS_TO_LEAVE_A_TOOL = 0.25
 # The runs of tools that this code is inside. An async tool inherits it, though it is on another thread.
 _tool_runs: contextvars.ContextVar[tuple[object, ...]] = contextvars.ContextVar("tool_runs", default=())
 
@@ -55,9 +59,10 @@ class ReplyStream:
 
     @property
     def finish_reason(self) -> FinishReason | None:
-        if self.message is not None:
-            return self.message.finish_reason
-        return FinishReason.CANCELLED if self._progress.cancelled else None
+        message, progress = self.message, self._progress
+        if progress.cancelled and (message is None or progress.is_live):
+            return FinishReason.CANCELLED
+        return None if message is None else message.finish_reason
 
     @property
     def usage(self) -> Usage | None:
@@ -81,33 +86,25 @@ class ReplyStream:
     def close(self) -> None:
         """Ends the reply where it has been read to. The conversation keeps that much."""
         self._progress.cancel()
-        if not self._is_in_tools:
-            with self._turns.held():
-                if not self._is_running:
-                    self._chunks.close()
+        with self._turns.held_to_end(self._progress), suppress(ValueError):  # it is running, and will see the cancel
+            self._chunks.close()
 
     def _read(self, loop: "AbstractEventLoop | None") -> Message:
-        if inspect.getgeneratorstate(self._chunks) == inspect.GEN_CREATED:
-            self._turns.make_way()
-        with self._turns.held():
+        has_ended = inspect.getgeneratorstate(self._chunks) == inspect.GEN_CLOSED
+        with nullcontext() if has_ended else self._turns.held():
             self._progress.loop = loop
             return self._unread.popleft() if self._unread else next(self._chunks)
 
     def _settle(self) -> None:
         """A cancel only sets a flag. This ends the reply that has one, and keeps its last chunks for the reader."""
-        if self._progress.cancelled and self._progress.is_live and not self._is_in_tools:
-            with self._turns.held(), suppress(ClosedError):
+        if self._progress.cancelled and self._progress.is_live:
+            with self._turns.held_to_end(self._progress), suppress(ClosedError):
                 if not self._is_running:
                     self._unread.extend(self._chunks)
 
     @property
-    def _is_in_tools(self) -> bool:
-        """A tool may take long, or may itself be waiting for this thread. After a cancel, no other begins."""
-        return self._progress.is_live and self._turns.tool_run is not None
-
-    @property
     def _is_running(self) -> bool:
-        """With the lock held, this means that the caller is inside the reply: one of its tools, or a signal handler."""
+        """With the lock held, this means that the caller is one of the reply's own tools."""
         return inspect.getgeneratorstate(self._chunks) == inspect.GEN_RUNNING
 
 
@@ -116,7 +113,7 @@ class Turns:
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self.tool_run: object | None = None
+        self._tool_run: object | None = None
         self._streams: weakref.WeakKeyDictionary[ReplyStream, None] = weakref.WeakKeyDictionary()
 
     def stream(self, chunks: Generator[Message, None, None], progress: Progress) -> ReplyStream:
@@ -126,24 +123,49 @@ class Turns:
 
     def held(self) -> AbstractContextManager[Any]:
         """The lock that is held while a reply's generator runs. The reply's own tools count as holding it."""
-        return nullcontext() if self.tool_run in _tool_runs.get() else self._lock
+        if self._tool_run in _tool_runs.get():
+            return nullcontext()
+        # asyncio is slow to import, and until it has been there is no loop.
+        running_loop = getattr(sys.modules.get("asyncio"), "_get_running_loop", None)
+        if not (loop := running_loop and running_loop()):
+            return self._lock
+
+        def make_way() -> bool:
+            """This wait blocks an event loop, which an older reply's tool may be waiting for."""
+            for progress in self._live() if self._tool_run else ():
+                if progress.loop is loop:
+                    progress.cancel()
+            return True
+
+        return self._held_while(make_way)
+
+    def held_to_end(self, progress: Progress) -> AbstractContextManager[Any]:
+        """For a cancelled reply. It gives up on a tool that goes on: that may be waiting for this thread."""
+        if not progress.is_live or self._tool_run in _tool_runs.get():
+            return nullcontext()
+        deadline = time.monotonic() + _SECONDS_TO_LEAVE_A_TOOL
+        return self._held_while(lambda: progress.is_live and (not self._tool_run or time.monotonic() < deadline))
+
+    @contextmanager
+    def _held_while(self, keeps_waiting: Callable[[], bool]) -> Iterator[None]:
+        is_held = False
+        try:
+            while not (is_held := self._lock.acquire(timeout=RECHECK_SECONDS)) and keeps_waiting():
+                pass
+            yield
+        finally:
+            if is_held:
+                self._lock.release()
 
     @contextmanager
     def running_tools(self) -> Iterator[None]:
         token = _tool_runs.set((*_tool_runs.get(), run := object()))
         try:
-            self.tool_run = run
+            self._tool_run = run
             yield
         finally:
-            self.tool_run = None
+            self._tool_run = None
             _tool_runs.reset(token)
-
-    def make_way(self) -> None:
-        """Before a new reply waits for the lock. An older one's async tool may need the loop that this will block."""
-        if self.tool_run not in _tool_runs.get():
-            for progress in self._live():
-                if progress.loop:
-                    progress.cancel()
 
     def current_round(self) -> Round | None:
         return next((progress.round for progress in self._live()), None)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from litert_lm.conversation.coroutines import awaited
 from litert_lm.conversation.json_values import to_json
-from litert_lm.conversation.tools import Tool, ToolEventHandler, tool_from_function
+from litert_lm.conversation.tools import FunctionTool, Tool, ToolEventHandler, tool_from_function
 from litert_lm.errors import InvalidArgumentError
 from litert_lm.messages import Contents, Message, ToolCall, ToolResponse
 from litert_lm.text.tools.syntax import Function
@@ -68,27 +68,28 @@ class Toolbox:
         self, calls: Sequence[ToolCall], choice: Choice, handler: ToolEventHandler | None, caller: Caller
     ) -> Message | None:
         """The results, in the order of the calls. None if the handler approved none."""
-        results, any_approved = Contents(), False
+        results, is_all_refused = Contents(), True
         for call in calls:
             request = to_json(call.to_json())  # a copy, whose arguments the handler may edit
             # Some templates match results to calls by position, so a call that does not run gets one too.
-            result = "Error: the call was not approved"
             try:
-                if not handler or caller.call(handler.approve_tool_call, request):
-                    any_approved = True
-                    result = self._execute(call.name, request["function"]["arguments"], choice, caller)
-                    if handler:  # it sees every result, even after a cancel
-                        result = awaited(handler.process_tool_response(result), *caller)
+                if handler and not caller.call(handler.approve_tool_call, request):
+                    results.append(ToolResponse(call.name, "Error: the call was not approved"))
+                    continue
+                result = self._execute(call.name, request["function"]["arguments"], choice, caller)
+                result = _processed(result, handler, caller) if handler else result
             except CancelledError:
                 result = "Error: the call was cancelled"
+            is_all_refused = False
             results.append(ToolResponse(call.name, _as_json(call.name, result)))
-        return Message.tool(results) if any_approved else None
+        return None if is_all_refused else Message.tool(results)
 
     def _execute(self, name: str, arguments: Mapping[str, Any], choice: Choice, caller: Caller) -> Any:
         if name not in choice.functions:
             return f"Error: there is no tool {name!r}; the tools are {list(choice.functions)}"
+        tool = self._tools[name]
         try:
-            return caller.call(self._tools[name]._start, arguments)
+            return caller.call(tool.start if isinstance(tool, FunctionTool) else tool.execute, arguments)
         except CancelledError:
             raise
         except Exception as error:
@@ -109,6 +110,16 @@ class Toolbox:
             f"tool_choice must be 'auto', 'none', 'required', a function or allowed tools, not {choice!r}."
             f" This conversation's tools are {list(self.functions)}."
         )
+
+
+def _processed(result: Any, handler: ToolEventHandler, caller: Caller) -> Any:
+    """The call has had its effects, so the model must hear of it, even after a cancel."""
+    if caller.has_left():
+        return awaited(handler.process_tool_response(result))
+    try:
+        return awaited(handler.process_tool_response(result), *caller)
+    except CancelledError:
+        return "The call ran, but its result was lost to a cancel."
 
 
 def _as_json(name: str, result: Any) -> Any:

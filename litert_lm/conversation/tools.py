@@ -26,10 +26,6 @@ class Tool(abc.ABC):
     def execute(self, param: Mapping[str, Any]) -> Any:
         """Runs the tool on the model's arguments."""
 
-    def _start(self, param: Mapping[str, Any]) -> Any:
-        """The result, or a coroutine that gives it."""
-        return self.execute(param)
-
 
 class ToolEventHandler(abc.ABC):
     @abc.abstractmethod
@@ -41,7 +37,7 @@ class ToolEventHandler(abc.ABC):
         """What the model gets in place of the tool's result."""
 
 
-class _FunctionTool(Tool):
+class FunctionTool(Tool):
     def __init__(self, function: Callable[..., Any]) -> None:
         if not callable(function):
             raise InvalidArgumentError(f"A tool must be a function or a Tool, not {function!r}.")
@@ -70,9 +66,10 @@ class _FunctionTool(Tool):
         return {"type": "function", "function": {"name": name, "description": summary, "parameters": parameters}}
 
     def execute(self, param: Mapping[str, Any]) -> Any:
-        return awaited(self._start(param))
+        return awaited(self.start(param))
 
-    def _start(self, param: Mapping[str, Any]) -> Any:
+    def start(self, param: Mapping[str, Any]) -> Any:
+        """The result, or a coroutine that gives it."""
         arguments = {}
         for name, value in param.items():
             if name not in self._parameters:
@@ -115,4 +112,4 @@ def _read_docstring(docstring: str) -> tuple[str, dict[str, str]]:
 
 def tool_from_function(func: Callable[..., Any]) -> Tool:
     """The schema comes from the function's annotations, and the descriptions from its docstring."""
-    return _FunctionTool(func)
+    return FunctionTool(func)

@@ -1,6 +1,11 @@
 """What a `*_async` method returns."""
 
+import contextvars
+import functools
+import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Generic, Self, TypeVar
 
 from litert_lm.runtime.stream import TextStream
@@ -9,12 +14,19 @@ from litert_lm.settings import FinishReason
 _T = TypeVar("_T")
 
 
+@functools.cache
+def _readers(process: int) -> ThreadPoolExecutor:
+    """Readers wait for tools, which may need the loop's own threads, or further readers. A fork has none of them."""
+    return ThreadPoolExecutor(sys.maxsize, "litert-lm reader")
+
+
 async def next_in_thread(iterator: Iterator[_T], cancel: Callable[[], None]) -> _T:
     """`__anext__` for a blocking iterator that never yields None."""
     import asyncio
 
+    context, read = contextvars.copy_context(), lambda: next(iterator, None)
     try:
-        item = await asyncio.to_thread(next, iterator, None)
+        item = await asyncio.wrap_future(_readers(os.getpid()).submit(context.run, read))
     except asyncio.CancelledError:
         cancel()
         raise

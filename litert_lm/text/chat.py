@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from litert_lm.errors import TemplateError
@@ -51,9 +51,10 @@ class ChatFormat:
         control, closing = self.tokenizer.control_tokens, self._dialect.after_reply.lstrip()
         return tuple(token for text, token in control.items() if closing.startswith(text) or text in self.syntax.stops)
 
-    def check_shows_messages(self) -> None:
+    def check_shows_messages(self, variables: Collection[str] = ()) -> None:
         """A file's name, or an error page saved in its place, is valid Jinja too."""
-        if self._dialect.leaves_out_messages:
+        may_need_variables = "messages" in self._source and any(name in self._source for name in variables)
+        if self._dialect.leaves_out_messages and not may_need_variables:
             raise TemplateError(
                 f"The chat template {self._source!r:.80} leaves out the user's message. "
                 "It must be Jinja source that prints `messages`."

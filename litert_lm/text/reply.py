@@ -55,13 +55,17 @@ class ReplyReader:
             self._take(self._holdback.push(rest))
         return self._deltas[count:]
 
-    def finish(self, *, complete: bool) -> list[Delta]:
-        """Releases what was held back. If the model ended the reply itself, a call needs no closing marker."""
+    def finish(self, *, complete: bool, unread: bool = False) -> list[Delta]:
+        """Releases what was held back. If the model ended the reply itself, a call needs no closing marker.
+
+        With `unread` the reader has gone, so what may have been the start of a stop string is dropped.
+        """
         count = len(self._deltas)
         self._take(self._holdback.flush())
         if self._call is not None:
             self._end_call("", complete)
-        self._release_false_stop()
+        if not unread:
+            self._release_false_stop()
         return self._deltas[count:]
 
     def message(self) -> Message:

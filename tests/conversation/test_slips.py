@@ -54,3 +54,9 @@ def test_copying_points_to_clone(puppet, duplicate):
     for original in (puppet.chat(), puppet.engine.create_session()):
         with pytest.raises(lm.InvalidArgumentError, match="clone"):
             duplicate(original)
+
+
+def test_a_template_may_need_the_callers_variables_to_show_a_message(puppet):
+    template = "{% for m in messages if m.role in shown %}{{ m.content }}{% endfor %}"
+    puppet.says("ok")
+    assert str(puppet.chat(chat_template=template, extra_context={"shown": ["user"]}).send_message("q")) == "ok"

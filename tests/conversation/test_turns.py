@@ -310,3 +310,11 @@ def test_ctrl_c_as_a_reply_is_recorded_loses_nothing(puppet, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         chat.send_message("q")
     assert list(map(str, chat.history)) == ["q", "abc"]
+
+
+def test_text_held_back_from_a_stream_that_is_closed_was_not_read(puppet):
+    puppet.says("hello there")
+    chat = puppet.chat()
+    first = next(stream := chat.send_message_async("q", stop_strings="lo t"))
+    stream.close()
+    assert str(first) == str(chat.history[-1]) == "hel"
