@@ -57,13 +57,13 @@ def resident_megabytes():
 
 
 def live_gpu_objects(device):
-    """The buffers and bind groups that the driver holds for this process. Only wgpu counts them."""
+    """The buffers, bind groups and command buffers that the driver holds for this process. Only wgpu counts them."""
     if not device or device.driver.name != "wgpu":
         return 0
     gc.collect()
     device.fence()()
     counts = device.driver.api.diagnostics.wgpu_native_counts.get_dict()
-    return counts["Buffer"]["count"] + counts["BindGroup"]["count"]
+    return sum(counts[kind]["count"] for kind in ("Buffer", "BindGroup", "CommandBuffer"))
 
 
 def soak(engine, requests, threads, cases=CASES, rounds=10):

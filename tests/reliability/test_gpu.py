@@ -167,7 +167,7 @@ def test_200_conversations_leave_nothing_on_the_gpu(checkpoints, monkeypatch):
                     chat.send_message(str(number), max_output_tokens=1)
                 for chat in chats:
                     chat.close()
-            engine.generate("a", max_output_tokens=1)
+            decode(prefilled(engine, PROMPT), 4)  # leaves a step encoded that is never run
             counts.append(live_gpu_objects(executor_of(engine).device))
     assert before < counts[1] <= counts[0]
     assert live_gpu_objects(adapters.open_device()) <= before

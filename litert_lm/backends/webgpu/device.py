@@ -135,10 +135,7 @@ class Device:
         return encoder
 
     def submit(self, encoder: Any) -> Callable[[], object]:
-        return self.submit_finished(encoder.finish())
-
-    def submit_finished(self, command_buffer: Any) -> Callable[[], object]:
-        return self.driver.submit(self.gpu, command_buffer)
+        return self.driver.submit(self.gpu, encoder.finish())
 
     def submit_and_read(self, encoder: Any, source: Any, staging: Any) -> Callable[[], np.ndarray]:
         """Returns a call that waits for this submission, and gives as many bytes of `source` as `staging` holds."""

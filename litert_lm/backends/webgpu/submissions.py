@@ -33,11 +33,12 @@ class Submissions:
         self.forget_last_step()
 
     def forget_last_step(self) -> None:
-        """Call it when buffers or programs go: commands do not keep them alive, and a command buffer does."""
+        """Call it when buffers or programs go: commands do not keep them alive, and an encoder does."""
         self._last_commands: list[Command] = []
         self._last_end = 0
         self._expected: list[list[Command]] = []  # the pieces that the next step is likely to have
-        self._encoded: list[Any] = []  # those, as command buffers
+        # Their encoders, left unfinished: wgpu never frees a command buffer that is not submitted.
+        self._encoded: list[Any] = []
 
     def add_step(self, program: Program, rows: int, end: int) -> None:
         """Its last piece may stay unsubmitted, so that what reads its results can join it."""
@@ -51,8 +52,8 @@ class Submissions:
         self._last_commands, self._last_end, self._encoded = commands, end, []
         self._expected = pieces if repeats else []
         if encoded:
-            for command_buffer in encoded:
-                self._device.submit_finished(command_buffer)
+            for encoder in encoded:
+                self._device.submit(encoder)
         else:
             for piece in pieces:
                 self.flush()
@@ -79,7 +80,7 @@ class Submissions:
                 elif not (self._unread or self._encoded):
                     # The next step cannot be queued until this result is known, but positions and tokens are buffer
                     # data, so it can be encoded.
-                    self._encoded = [self._device.encode(piece).finish() for piece in self._expected]
+                    self._encoded = [self._device.encode(piece) for piece in self._expected]
                 return read()
 
         return result

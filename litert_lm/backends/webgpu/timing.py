@@ -46,7 +46,7 @@ class Stopwatch:
             finished = encoder.finish()
 
             began = time.perf_counter()
-            wait = device.submit_finished(finished)
+            wait = device.driver.submit(device.gpu, finished)
             submitting = time.perf_counter() - began
             first, last = device.read_staged(self._staging, wait).view(np.uint64).tolist()
             wall = time.perf_counter() - began
