@@ -115,7 +115,8 @@ class History:
         )
 
     def replied(self, reply: Message, ids: Sequence[int]) -> Self:
-        return replace(self.adding([Message.from_json(to_json(reply))]), transcript=self.transcript.with_reply(ids))
+        copied = Message.from_json(to_json(reply))  # deepcopy fails for a stream that ends as Python exits
+        return replace(self.adding([copied]), transcript=self.transcript.with_reply(ids))
 
     def new_text(self, message: Message, variables: Mapping[str, Any]) -> str:
         """What the message would add to the prompt. Before the first turn, that includes the preface."""

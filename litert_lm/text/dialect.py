@@ -12,7 +12,6 @@ from litert_lm.text.tools.syntax import Function, ToolSyntax, to_text
 Entry: TypeAlias = dict[str, Any]  # a message as a template reads it
 
 _SOUGHT = "sought_9f2c"
-_SOUGHT_BOTH_WAYS = _SOUGHT, [{"type": "text", "text": _SOUGHT}]
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": []}
 _FUNCTION = {"name": "probe_9f2c", "description": "A probe.", "parameters": _PARAMETERS}
 
@@ -72,11 +71,8 @@ class Dialect:
 
     @functools.cached_property
     def leaves_out_messages(self) -> bool:
-        try:
-            texts = [self._render([{"role": "user", "content": content}], None) for content in _SOUGHT_BOTH_WAYS]
-        except TemplateError:  # it reads them, or it needs the caller's variables
-            return False
-        return _SOUGHT not in "".join(texts).lower()
+        """A template that fails reads them, or needs the caller's variables."""
+        return all(text is not None and _SOUGHT not in text.lower() for text in self._message_both_ways)
 
     @functools.cached_property
     def takes_system(self) -> bool:
@@ -93,8 +89,14 @@ class Dialect:
 
     @functools.cached_property
     def _takes_strings(self) -> bool:
-        shown = (_SOUGHT in self._trial([{"role": "user", "content": content}]) for content in _SOUGHT_BOTH_WAYS)
-        return next(shown) or not next(shown)
+        shows_string, shows_parts = (_SOUGHT in (text or "") for text in self._message_both_ways)
+        return shows_string or not shows_parts
+
+    @functools.cached_property
+    def _message_both_ways(self) -> list[str | None]:
+        """With its content as a string, and as parts."""
+        contents = _SOUGHT, [{"type": "text", "text": _SOUGHT}]
+        return [self._attempt([{"role": "user", "content": content}]) for content in contents]
 
     @functools.cached_property
     def _preformats(self) -> bool:
@@ -138,7 +140,10 @@ class Dialect:
         return self._trial([self.text_entry("user", "a"), call, *results], self.declarations([_FUNCTION]))
 
     def _trial(self, entries: list[Entry], tools: list[Any] | None = None) -> str:
+        return self._attempt(entries, tools) or ""
+
+    def _attempt(self, entries: list[Entry], tools: list[Any] | None = None) -> str | None:
         try:
             return self._render(entries, tools)
         except TemplateError:
-            return ""
+            return None

@@ -41,9 +41,12 @@ class ReplyReader:
         self._after_marker = False  # blank lines between a closing marker and the answer are layout
         self._holdback = Holdback([inside.end] if inside else self._openings)
         self._stops = Holdback(stop_strings)
-        self.stopped = False
         self._deltas: list[Delta] = []
         self.calls: list[ToolCall] = []
+
+    @property
+    def stopped(self) -> bool:
+        return self._stops.found is not None
 
     def push(self, text: str) -> list[Delta]:
         count = len(self._deltas)
@@ -96,10 +99,8 @@ class ReplyReader:
             self._answer(text)
 
     def _answer(self, text: str) -> None:
-        if not self.stopped:
-            if text := self._stops.push(text):
-                self._deltas.append((None, text))
-            self.stopped = self._stops.found is not None
+        if not self.stopped and (text := self._stops.push(text)):
+            self._deltas.append((None, text))
 
     def _release_false_stop(self) -> None:
         if text := self._stops.flush():

@@ -101,7 +101,7 @@ class Device:
                 f"{self.capabilities.max_buffer_bytes:,}. Lower max_num_tokens or prefill_batch_sizes, "
                 "or use Backend.CPU()."
             )
-        binding = usage.STORAGE | (usage.UNIFORM if uniform else 0)
+        binding = usage.UNIFORM if uniform else usage.STORAGE
         with self.typed_errors():
             return self.gpu.create_buffer(size=nbytes + -nbytes % 16, usage=binding | usage.COPY_SRC | usage.COPY_DST)
 

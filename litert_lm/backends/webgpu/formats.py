@@ -92,9 +92,9 @@ def as_uploaded(rows: np.ndarray) -> np.ndarray:
 
     Superblocks are regrouped as superblocks.wgsl describes.
     """
-    if not rows.dtype.names:
-        return np.ascontiguousarray(rows).view(np.uint8)
     stored = np.ascontiguousarray(rows).view(np.uint8)
+    if not rows.dtype.names:
+        return stored
     uploaded = np.empty_like(stored)
     step = ceil_div(_CACHED_BYTES, stored.shape[1])
     for at in range(0, len(rows), step):
